@@ -1,0 +1,1 @@
+"""Starting ranks, watching them, and carrying a job over Slurm's interruptions."""

@@ -1,0 +1,1 @@
+"""Settings: their schema, recipes and sweeps. Imports no torch, as every Snakefile parse loads it."""

@@ -1,0 +1,84 @@
+"""The base of all settings classes, and the types that read values as people write them."""
+
+import math
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from textkiln.errors import suggest
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                context = {"key": key, "hint": suggest(str(key), cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "unknown key. {hint}", context)
+        return values
+
+    def identity(self, include: set[str] | None = None, exclude: set[str] | None = None) -> dict[str, Any]:
+        """The values that go into a fingerprint.
+
+        Defaults are left out, so that a setting added in a later release renames nothing. For the same reason a
+        default in these classes must never change.
+        """
+        return self.model_dump(mode="json", exclude_defaults=True, include=include, exclude=exclude)
+
+
+def _size(bare_unit: int) -> BeforeValidator:
+    def parse(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not (match := re.fullmatch(r"([\d_]+(?:\.\d+)?) *(?:([KMGT])(?:I?B)?)?", value.strip().upper())):
+            raise ValueError(f"'{value}' is no size. Write it like 500M or 50G")
+        unit = 1024 ** ("KMGT".index(match[2]) + 1) if match[2] else bare_unit
+        return math.ceil(float(match[1]) * unit / bare_unit)
+
+    return BeforeValidator(parse)
+
+
+def slurm_seconds(text: str) -> int | None:
+    """Read one of Slurm's time formats: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+        return None
+    fields = [int(field) for field in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(field * unit for field, unit in zip(fields, units, strict=False))
+
+
+def _minutes(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if (seconds := slurm_seconds(value.strip())) is not None:
+        return seconds / 60
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) *(s|m|min|h|d)", value.strip().lower()):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]] / 60
+    raise ValueError(f"'{value}' is no duration. Write minutes, or like 90s, 5h, 3d or 7-00:00:00")
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,149}", value):
+        raise ValueError("a name may hold letters, digits, '_', '.' and '-', at most 150, as it becomes a file name")
+    return value
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+Count = Annotated[int, Field(gt=0)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Bytes = Annotated[Count, _size(1)]
+Megabytes = Annotated[Count, _size(1024**2)]
+Minutes = Annotated[Positive, BeforeValidator(_minutes)]
+Name = Annotated[str, AfterValidator(_name)]
+Strings = Annotated[list[str], BeforeValidator(as_list)]

@@ -1,0 +1,155 @@
+"""Loading a whole configuration: recipes applied, sweeps expanded, references checked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from textkiln.config import sweeps
+from textkiln.config.base import Name, Settings
+from textkiln.config.data import Corpus, PretrainedTokenizer, TrainedTokenizer
+from textkiln.config.resources import Resources, Site
+from textkiln.config.run import Run
+from textkiln.config.source import Source, merge, read_yaml
+from textkiln.errors import UserError, suggest
+
+RECIPES = {path.stem: path for path in (Path(__file__).parent / "recipes").glob("*.yaml")}
+SITE_FILE = Path("site.yaml")
+
+# What a branch cannot change, since it takes over the weights and the optimizer's state.
+_FIXED_IN_A_BRANCH = ("recipe", "tokenizer", "init_from")
+
+
+class _Sections(Settings):
+    corpora: dict[Name, Corpus]
+    tokenizers: dict[Name, dict[str, Any]] = {}
+    runs: dict[Name, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True)
+class Project:
+    corpora: dict[str, Corpus]
+    tokenizers: dict[str, TrainedTokenizer | PretrainedTokenizer]
+    runs: dict[str, Run]
+    """Each run comes after the one that it starts from."""
+    site: Site
+
+    def evaluation_resources(self, run: Run) -> Resources:
+        own = run.evaluation.resources
+        shape = {"gpus_per_node", "ranks_per_node"}
+        inherited = run.resources.model_dump(exclude_unset=True, exclude=shape if shape & own.model_fields_set else None)
+        return self.site.under(Resources(**inherited | {"nodes": 1} | own.model_dump(exclude_unset=True)))
+
+
+def reference(text: str) -> tuple[str, int | None]:
+    """Split RUN@STEP."""
+    name, _, step = text.rpartition("@")
+    return (name, int(step)) if name and step.replace("_", "").isdigit() else (text, None)
+
+
+def load_project(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Project:
+    values: dict[str, Any] = {}
+    for path in paths:
+        values = merge(values, read_yaml(path))
+    source = Source(paths)
+    sections = source.validate(_Sections, merge(values, overrides or {}))
+
+    tokenizers: dict[str, TrainedTokenizer | PretrainedTokenizer] = {}
+    for name, block in sections.tokenizers.items():
+        if "pretrained" in block:
+            tokenizers[name] = source.validate(PretrainedTokenizer, block, ["tokenizers", name])
+            continue
+        tokenizers[name] = trained = source.validate(TrainedTokenizer, block, ["tokenizers", name])
+        for corpus in trained.corpora:
+            _require(source, ["tokenizers", name, "corpora"], "corpus", corpus, sections.corpora)
+
+    site = Source([SITE_FILE]).validate(Site, read_yaml(SITE_FILE)) if SITE_FILE.exists() else Site()
+    return Project(sections.corpora, tokenizers, _RunLoader(source, sections).load(), site)
+
+
+def _require(source: Source, keys: list[str], what: str, name: str, defined: Mapping[str, Any]) -> None:
+    if name not in defined:
+        raise source.error(keys, f"there is no {what} '{name}'. {suggest(name, defined)}")
+
+
+def _overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """`over` on top of `base`. Data is replaced whole, and either of steps and epochs replaces both."""
+    replaced = {"steps", "epochs"} if over.keys() & {"steps", "epochs"} else set()
+    replaced |= over.keys() & {"data"}
+    return merge({key: value for key, value in base.items() if key not in replaced}, over)
+
+
+class _RunLoader:
+    def __init__(self, source: Source, sections: _Sections) -> None:
+        self.source, self.sections = source, sections
+        self.written: dict[str, tuple[list[str], dict[str, Any]]] = {}
+        self.merged: dict[str, dict[str, Any]] = {}
+        self.runs: dict[str, Run] = {}
+
+    def load(self) -> dict[str, Run]:
+        for block_name, block in self.sections.runs.items():
+            keys = ["runs", block_name]
+            try:
+                expanded = sweeps.expand(block_name, block)
+            except ValueError as error:
+                raise self.source.error([*keys, "sweep"], str(error)) from None
+            if clash := expanded.keys() & self.written.keys():
+                raise self.source.error(keys, f"the name {min(clash)} is used twice.")
+            self.written |= {name: (keys, values) for name, values in expanded.items()}
+        for name in self.written:
+            self._load(name, [])
+        return self.runs
+
+    def _load(self, name: str, children: list[str]) -> None:
+        if name in children:
+            raise UserError(f"These runs start from each other in a circle: {' -> '.join([*children, name])}.")
+        if name in self.runs:
+            return
+        keys, own = self.written[name]
+        for key in ("continue_from", "init_from"):
+            if own.get(key) is not None:
+                parent, step = reference(str(own[key]))
+                if key == "continue_from" or step is not None or parent in self.sections.runs:
+                    _require(self.source, [*keys, key], "run", parent, self.written)
+                if parent in self.written:
+                    self._load(parent, [*children, name])
+        base = self._branch_base(keys, own) if own.get("continue_from") is not None else self._recipe(keys, own)
+        self.merged[name] = _overlay(base, own)
+        self.runs[name] = run = self.source.validate(Run, self.merged[name], keys)
+        self._check(keys, run, own)
+
+    def _recipe(self, keys: list[str], own: dict[str, Any]) -> dict[str, Any]:
+        if "recipe" not in own:
+            self.source.validate(Run, own, keys)  # fails, and names the key if it is only misspelt
+        _require(self.source, [*keys, "recipe"], "recipe", str(own["recipe"]), RECIPES)
+        return read_yaml(RECIPES[own["recipe"]])
+
+    def _branch_base(self, keys: list[str], own: dict[str, Any]) -> dict[str, Any]:
+        parent = self.merged[reference(str(own["continue_from"]))[0]]
+        for key in _FIXED_IN_A_BRANCH:
+            if own.get(key, parent.get(key)) != parent.get(key):
+                raise self.source.error([*keys, key], "a run with continue_from keeps this setting of its parent.")
+        base = {key: value for key, value in parent.items() if key not in ("milestones", "skip_steps")}
+        return merge(base, {"schedule": {"cooldown_steps": 0}})
+
+    def _check(self, keys: list[str], run: Run, own: dict[str, Any]) -> None:
+        for name in run.data:
+            _require(self.source, [*keys, "data"], "corpus", name, self.sections.corpora)
+            if missing := set(run.objective.roles) - self.sections.corpora[name].columns.by_role().keys():
+                example = ", ".join(f"{role}: COLUMN" for role in run.objective.roles)
+                message = f"{run.recipe} needs the role {min(missing)}. Give corpus '{name}' columns: {{{example}}}."
+                raise self.source.error([*keys, "data"], message)
+        if run.tokenizer is not None:
+            _require(self.source, [*keys, "tokenizer"], "tokenizer", run.tokenizer, self.sections.tokenizers)
+        if run.init_from and own.get("tokenizer"):
+            raise self.source.error([*keys, "tokenizer"], "init_from brings its own tokenizer. Remove this key.")
+        if not run.init_from and not run.tokenizer:
+            raise self.source.error(keys, "name a tokenizer, or a model to start from with init_from.")
+        if not run.init_from and not run.model.architecture:
+            raise self.source.error(keys, f"{run.recipe} fine-tunes a model: name one with init_from.")
+        if run.continue_from:
+            parent = self.runs[reference(run.continue_from)[0]]
+            if run.model.identity(exclude={"dropout"}) != parent.model.identity(exclude={"dropout"}):
+                raise self.source.error([*keys, "model"], "with continue_from, only dropout can change here.")
+        elif run.init_from and (sizes := own.get("model", {}).keys() - {"dropout"}):
+            raise self.source.error([*keys, "model", min(sizes)], "init_from brings its own sizes. Remove this key.")

@@ -1,0 +1,108 @@
+"""What jobs ask of the cluster. None of it affects a result."""
+
+import shlex
+import sys
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from textkiln.config.base import Count, Megabytes, Minutes, Settings, Strings, Whole
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+Words = Annotated[list[str], BeforeValidator(_words)]
+
+
+class Placement(Settings):
+    """Where on the cluster any job goes."""
+
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    mail_user: str | None = None
+    mail_type: str | None = None
+    """As for sbatch. With only `mail_user`, it is END,FAIL."""
+    sbatch_flags: Words = []
+
+
+class Resources(Placement):
+    """The allocation of a job that runs the model, and the environment of its ranks."""
+
+    nodes: Count = 1
+    gpus_per_node: Whole | None = None
+    """By default none if `ranks_per_node` is set; otherwise one on Slurm, and all there are elsewhere."""
+    gpu_type: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")] | None = None
+    ranks_per_node: Count | None = None
+    """By default one for each GPU, or one in all."""
+    cpus_per_node: Count | None = None
+    """By default two for each rank."""
+    memory: Megabytes | None = None
+    """Per node. By default 16G for each rank."""
+    runtime: Minutes = 240
+    """The time limit of one allocation, not of the run."""
+    stop_margin: Minutes | None = None
+    """How long before the limit training stops to save. By default 5 minutes, or a quarter of the time if less."""
+    stall_timeout: Minutes = 30
+    """The job is ended when a rank has shown no progress for this long."""
+    requeue: bool = True
+    append_logs: bool = True
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+    setup: Strings = []
+    """Shell lines that run on each node, in a login shell, before its ranks start."""
+    image: str | None = None
+    """An Apptainer image in which the ranks run."""
+    prefix: Words = []
+    """A command in front of each node's launcher, for other kinds of container."""
+    python: str | None = None
+    """By default the workflow's own, or in an image its `python3`."""
+
+    @model_validator(mode="after")
+    def _one_rank_per_gpu(self) -> Self:
+        if self.gpus_per_node and self.ranks_per_node not in (None, self.gpus_per_node):
+            raise ValueError("each GPU gets one rank: drop ranks_per_node, or set gpus_per_node: 0 for a CPU job")
+        return self
+
+    @property
+    def wants_cpu(self) -> bool:
+        return self.gpus_per_node == 0 or (self.gpus_per_node is None and self.ranks_per_node is not None)
+
+    @property
+    def slurm_gpus(self) -> int:
+        return 0 if self.wants_cpu else self.gpus_per_node or 1
+
+    @property
+    def slurm_ranks(self) -> int:
+        return self.ranks_per_node or self.slurm_gpus or 1
+
+    @property
+    def slurm_cpus(self) -> int:
+        return self.cpus_per_node or 2 * self.slurm_ranks
+
+    @property
+    def python_command(self) -> list[str]:
+        container = ["apptainer", "exec", *([] if self.wants_cpu else ["--nv"]), self.image] if self.image else []
+        return [*self.prefix, *container, self.python or ("python3" if self.image else sys.executable)]
+
+
+class Site(Placement):
+    """The user's `site.yaml`: settings for all jobs, and beneath them for CPU and GPU jobs."""
+
+    cpu: Placement = Placement()
+    gpu: Resources = Resources()
+
+    def placement(self) -> Placement:
+        return Placement(**self.model_dump(exclude={"cpu", "gpu"}) | self.cpu.model_dump(exclude_unset=True))
+
+    def under(self, run: Resources) -> Resources:
+        """A run's resources, with the site's where it gives none."""
+        site = self.gpu.model_dump(exclude_unset=True)
+        own = run.model_dump(exclude_unset=True)
+        if run.wants_cpu:
+            site = {key: site[key] for key in site.keys() & {"env", "setup", "image", "prefix", "python"}}
+            site |= self.cpu.model_dump(exclude_unset=True)
+        merged = self.model_dump(exclude={"cpu", "gpu"}) | site | own
+        return Resources(**merged | {"env": site.get("env", {}) | run.env})

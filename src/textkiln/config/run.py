@@ -1,0 +1,198 @@
+"""The settings of a training run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from textkiln.config.base import Count, Minutes, NonNegative, Positive, Settings, Share, Strings, Whole, as_list
+from textkiln.config.objectives import AnyObjective
+from textkiln.config.resources import Resources
+from textkiln.errors import suggest
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Model(Settings):
+    """With `init_from`, the sizes are those of the model that is loaded, and only `dropout` applies."""
+
+    architecture: Literal["bart"] | None = None
+    layers: Count = 6
+    decoder_layers: Count | None = None
+    """By default as many as `layers`."""
+    width: Count = 768
+    heads: Count = 12
+    feed_forward: Count | None = None
+    """By default four times the width."""
+    positions: Count = 1
+    """Rows of the position table, if it is to have more than `max_length`."""
+    dropout: Share | None = None
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        return self
+
+
+class Optimizer(Settings):
+    lr: Positive
+    """The peak rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    eps_before_bias_correction: bool = False
+    """Add eps where fairseq's Adam does, and not where PyTorch's does."""
+    weight_decay: NonNegative = 0.0
+    no_decay: Strings = []
+    """Parameters whose name holds one of these are not decayed."""
+    clip_norm: NonNegative = 0.0
+    """0 turns clipping off."""
+
+
+class Schedule(Settings):
+    shape: Literal["linear", "cosine", "inverse-sqrt", "constant"] = "linear"
+    warmup_steps: Whole = 0
+    decay_steps: Count | None = None
+    """The step at which a linear or cosine decay ends. With null, the run's last."""
+    start_lr: NonNegative = 0.0
+    final_lr: NonNegative = 0.0
+    cooldown_steps: Whole = 0
+    """Over this many steps at the end of the run, the rate falls in a straight line to zero."""
+
+    @property
+    def decays(self) -> bool:
+        return self.shape in ("linear", "cosine")
+
+
+class Checkpoint(Settings):
+    every_steps: Count | None = None
+    every_minutes: Minutes | None = 30
+    keep_last: Count = 2
+    keep_every_steps: Count | None = None
+    """Save at multiples of this step and never prune them."""
+    keep_best: str | None = None
+    """A validation metric. The checkpoint that is best by it is kept."""
+    export_best: bool = False
+    """Export and score the best checkpoint, not the last."""
+
+
+class Validation(Settings):
+    every_steps: Count | None = None
+    """By default, after each epoch."""
+    examples: Whole = 1024
+    """Per corpus. 0 turns validation off."""
+
+
+class Evaluation(Settings):
+    test_examples: Count | None = None
+    """Per corpus. By default all."""
+    samples: Whole = 4
+    """How many of the model's outputs the report shows."""
+    resources: Resources = Resources()
+    """Over the run's own, on one node."""
+
+
+class Performance(Settings):
+    """How an update is computed. Only speed, memory, rounding and dropout draws depend on these."""
+
+    micro_batch_size: Count | None = None
+    """Full-length examples per forward pass on one rank; more if they are shorter. By default, estimated."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: bool | None = None
+    """By default on a GPU only."""
+    shard_weights: bool = False
+    activation_checkpointing: bool = False
+    loader_workers: Whole | None = None
+    """Per rank. By default two on a GPU and one on a CPU."""
+    device: Literal["auto", "cpu"] = "auto"
+
+
+def _data(value: Any) -> Any:
+    value = as_list(value)
+    return dict.fromkeys(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
+
+
+class Run(Settings):
+    recipe: str
+    data: Annotated[dict[str, Positive | None], BeforeValidator(_data), Field(min_length=1)]
+    """Each corpus with its share of examples. A list mixes corpora by their size."""
+    order: Literal["mixed", "by-shard"] = "mixed"
+    tokenizer: str | None = None
+    init_from: str | None = None
+    """Take weights and tokenizer from RUN, RUN@STEP, a Hub model or a folder."""
+    continue_from: str | None = None
+    """Branch from RUN or RUN@STEP with its settings, optimizer state, step and data position."""
+    skip_steps: tuple[Count, Count] | None = None
+    """The first and last step whose examples are passed over."""
+    model: Model = Model()
+    objective: AnyObjective
+    max_length: Annotated[int, Field(ge=8)]
+    """In tokens, special ones included."""
+    batch_size: Count
+    """Examples per update, over all ranks."""
+    steps: Count | None = None
+    epochs: Positive | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    optimizer: Optimizer
+    schedule: Schedule = Schedule()
+
+    milestones: Annotated[list[Count], BeforeValidator(as_list)] = []
+    """Steps to export and score besides the last."""
+    checkpoint: Checkpoint = Checkpoint()
+    validation: Validation = Validation()
+    evaluation: Evaluation = Evaluation()
+    log_every_steps: Count = 10
+    pilot_steps: Annotated[int, Field(ge=4)] = 200
+    performance: Performance = Performance()
+    resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        shares = [share is not None for share in self.data.values()]
+        best = self.checkpoint.keep_best
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either steps or epochs")
+        if any(shares) and not all(shares):
+            raise ValueError("data: give every corpus a share, or list them without shares")
+        if self.order == "by-shard" and sum(shares) > 1:
+            raise ValueError("order: by-shard reads each shard through, so it cannot keep shares. Make data a list")
+        if self.skip_steps and self.skip_steps[0] > self.skip_steps[1]:
+            raise ValueError("skip_steps is [first, last]")
+        if best and best not in self.objective.metrics:
+            raise ValueError(f"checkpoint.keep_best: no metric '{best}'. {suggest(best, self.objective.metrics)}")
+        if self.checkpoint.export_best and not best:
+            raise ValueError("checkpoint.export_best needs a metric in checkpoint.keep_best")
+        if best and not self.validation.examples:
+            raise ValueError("checkpoint.keep_best needs validation, but validation.examples is 0")
+        return self
+
+
+# The settings that determine the weights at a given step, beside the data, the tokenizer and the starting point.
+FINGERPRINTED = {"order", "skip_steps", "model", "objective", "max_length", "batch_size", "seed", "optimizer", "schedule"}
+
+
+class ResolvedRun(Settings):
+    """A run with every name looked up: all that a job needs to know, without the configuration."""
+
+    name: str
+    settings: Run
+    steps: Count
+    fingerprint: str
+    fingerprinted: dict[str, Any]
+    """What the fingerprint is the hash of."""
+    folder: str
+    tokenizer: str
+    datasets: dict[str, str]
+    """Each corpus's table of shards, in an order that does not depend on the names."""
+    initial_model: str | None = None
+    """A Transformers folder, for `init_from`."""
+    origin: str | None = None
+    """A checkpoint, for `continue_from`."""
+    origin_step: Whole = 0
+    origin_example: Whole = 0
+
+    def first_example(self, step: int) -> int:
+        """The position in the stream at which an update begins. The first update is step 1."""
+        updates = step - 1 - self.origin_step
+        if (skip := self.settings.skip_steps) and step >= skip[0]:
+            updates += skip[1] - skip[0] + 1
+        return self.origin_example + updates * self.settings.batch_size

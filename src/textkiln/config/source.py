@@ -1,0 +1,74 @@
+"""Reading YAML files, and pointing at the line of a mistake in them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode
+
+from textkiln.config.base import Settings
+from textkiln.errors import UserError
+
+S = TypeVar("S", bound=Settings)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """As YAML 1.2, in which `1e-3` is a number, `no` and `5:00:00` are text, and a repeated key is an error."""
+    try:
+        values = YAML(typ="safe", pure=True).load(path)
+    except MarkedYAMLError as error:
+        raise UserError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
+    except (YAMLError, OSError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path} should hold `key: value` settings.")
+    return values or {}
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+class Source:
+    """The files that some settings came from."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+
+    def error(self, keys: Sequence[Any], message: str) -> UserError:
+        """An error at the line of the deepest of `keys` that a file has."""
+        place, depth = "", 0
+        for path in self.paths:
+            node = YAML(typ="safe", pure=True).compose(path)
+            for level, key in enumerate(keys, 1):
+                pairs = node.value if isinstance(node, MappingNode) else []
+                if not (found := [pair for pair in pairs if pair[0].value == str(key)]):
+                    break
+                node = found[0][1]
+                if level >= depth:
+                    place, depth = f"{path}, line {found[0][0].start_mark.line + 1}: ", level
+        return UserError(f"{place}{'.'.join(map(str, keys))}: {message}")
+
+    def validate(self, kind: type[S], values: Any, keys: Sequence[str] = ()) -> S:
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        path = [*keys, *(key for key in problem["loc"] if key != "[key]")]
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "unknown_key":
+            path.append(problem["ctx"]["key"])
+        elif problem["type"] == "missing":
+            message = "this setting is required"
+        elif problem["type"] in ("model_type", "dict_type"):
+            message = f"should be a block of `key: value` settings, not {problem['input']!r}"
+        elif problem["type"] != "value_error":
+            message = f"{message[0].lower()}{message[1:]}, not {problem['input']!r}"
+        raise self.error(path, message if message.endswith(("?", ".")) else f"{message}.")

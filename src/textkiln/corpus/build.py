@@ -1,0 +1,90 @@
+"""The corpus stage: each raw file becomes text parts and a record, and the records become a manifest."""
+
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from textkiln.config.data import SPLITS, Corpus
+from textkiln.corpus.documents import Dropped, clean, split_of
+from textkiln.corpus.parts import PartWriter
+from textkiln.corpus.readers import read_rows
+from textkiln.corpus.sources import RawFile
+from textkiln.errors import UserError
+from textkiln.files import digest, file_sha256, read_record, write_record
+
+log = logging.getLogger(__name__)
+
+
+def read_files(corpus: dict[str, Any], files: dict[str, list[Any]]) -> None:
+    """`files` maps the path of each record to its raw file. Those that an earlier attempt finished are skipped."""
+    settings = Corpus(**corpus)
+    for record, file in files.items():
+        if not Path(record).exists():
+            write_record(Path(record), read_file(RawFile(*file), settings))
+
+
+def read_file(file: RawFile, corpus: Corpus) -> dict[str, Any]:
+    parts: list[dict[str, Any]] = []
+    writers: dict[str, PartWriter] = {}
+    dropped: Counter[str] = Counter()
+    read = 0
+
+    def finish(split: str) -> None:
+        parts.append(writers.pop(split).finish() | {"split": split, "source": file.source})
+
+    try:
+        for row in read_rows(file, corpus):
+            read += 1
+            try:
+                if row.problem:
+                    raise ValueError(row.problem)
+                document = clean(row.values, file, corpus)
+            except Dropped as reason:
+                dropped[str(reason)] += 1
+                continue
+            except ValueError as problem:
+                dropped["bad row"] += 1
+                _bad_row(f"{file.path}, line {row.line}: {problem}.", dropped["bad row"], corpus)
+                continue
+            split = split_of(document, file, corpus)
+            if split not in writers:
+                writers[split] = PartWriter(list(corpus.columns.by_role()))
+            writers[split].add(document)
+            if writers[split].bytes >= corpus.shard_size:
+                finish(split)
+        for split in list(writers):
+            finish(split)
+    finally:
+        for writer in writers.values():
+            writer.discard()
+    log.info("%s: %s", file.path, _describe(read, dropped))
+    return {"path": file.path, "sha256": file_sha256(Path(file.path)), "read": read, "dropped": dropped, "parts": parts}
+
+
+def _bad_row(message: str, count: int, corpus: Corpus) -> None:
+    if corpus.on_error == "stop":
+        raise UserError(f"{message} To count such rows and go on, give the corpus `on_error: skip`.") from None
+    if count > corpus.max_errors:
+        raise UserError(f"{message} That is more than `max_errors` ({corpus.max_errors}) in one file.") from None
+    log.warning("Skipped %s", message)
+
+
+def _describe(read: int, dropped: Counter[str]) -> str:
+    reasons = "".join(f"; {reason}: {count:,}" for reason, count in dropped.items())
+    return f"{read:,} read, {read - dropped.total():,} kept, {dropped.total():,} dropped{reasons}"
+
+
+def gather(name: str, records: list[str], manifest: str) -> None:
+    files = [read_record(Path(record)) for record in records]
+    # Ordered by content, so that renaming a file changes no example's place.
+    parts = sorted((part for file in files for part in file.pop("parts")), key=lambda p: (p["digest"], p["source"] or ""))
+    by_split = {split: [part for part in parts if part["split"] == split] for split in SPLITS}
+    digests = {split: digest([[part["digest"], part["source"]] for part in by_split[split]]) for split in SPLITS}
+    documents = {split: sum(part["documents"] for part in by_split[split]) for split in SPLITS}
+    read = sum(file["read"] for file in files)
+    dropped = sum((Counter(file["dropped"]) for file in files), Counter[str]())
+    counts = {"read": read, "kept": read - dropped.total(), "dropped": dropped, "documents": documents}
+    write_record(Path(manifest), {"digests": digests, **counts, "parts": parts, "files": files})
+    splits = ", ".join(f"{count:,} {split}" for split, count in documents.items())
+    log.info("Corpus %s: %s. Documents: %s.", name, _describe(read, dropped), splits)

@@ -1,0 +1,75 @@
+"""Text parts: the documents of one future shard, as a Parquet file named by its content."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from textkiln import store
+from textkiln.config.data import TEXT_ROLES
+from textkiln.corpus.documents import Document
+from textkiln.files import FORMAT_VERSION, partial_path, sync
+
+_GROUP_BYTES = 1024**2
+_TYPES = dict.fromkeys(TEXT_ROLES, pa.list_(pa.string())) | {"label": pa.string(), "weight": pa.float64()}
+
+
+class PartWriter:
+    def __init__(self, roles: list[str]) -> None:
+        self._schema = pa.schema([(role, _TYPES[role]) for role in roles], metadata={"format": str(FORMAT_VERSION)})
+        self._path = partial_path(store.text_part("new"))
+        self._writer = pq.ParquetWriter(self._path, self._schema, compression="zstd", use_dictionary=False)
+        self._hash = hashlib.sha256()
+        self._group: list[Document] = []
+        self._written_bytes = 0
+        self.documents = self.sentences = self.bytes = 0
+
+    def add(self, document: Document) -> None:
+        sentences = [sentence for role in TEXT_ROLES for sentence in document.get(role, ())]
+        self._hash.update(json.dumps(document, sort_keys=True).encode())
+        self._group.append(document)
+        self.documents += 1
+        self.sentences += len(sentences)
+        self.bytes += len("".join(sentences).encode())
+        if self.bytes - self._written_bytes >= _GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._group:
+            self._writer.write_table(pa.Table.from_pylist(self._group, self._schema))
+        self._group, self._written_bytes = [], self.bytes
+
+    def finish(self) -> dict[str, Any]:
+        self._flush()
+        self._writer.close()
+        sync(self._path)
+        digest = self._hash.hexdigest()[:24]
+        self._path.replace(store.text_part(digest))
+        return {"digest": digest, "documents": self.documents, "sentences": self.sentences, "bytes": self.bytes}
+
+    def discard(self) -> None:
+        self._writer.close()
+        self._path.unlink(missing_ok=True)
+
+
+class Part:
+    """A part is read in groups of about a megabyte of text."""
+
+    def __init__(self, digest: str) -> None:
+        self._file = pq.ParquetFile(store.text_part(digest))
+        self.roles: list[str] = self._file.schema_arrow.names
+        self.groups: int = self._file.num_row_groups
+
+    def group(self, index: int) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = self._file.read_row_group(index, use_threads=False).to_pydict()
+        return columns
+
+    def sentences(self, index: int) -> list[str]:
+        group = self.group(index)
+        return [sentence for role in TEXT_ROLES for document in group.get(role, ()) for sentence in document]
+
+    def __iter__(self) -> Iterator[dict[str, list[Any]]]:
+        return map(self.group, range(self.groups))

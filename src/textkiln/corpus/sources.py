@@ -1,0 +1,78 @@
+"""Finding a corpus's files, and what their names say about them."""
+
+import glob
+import importlib.util
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from textkiln.config.data import Corpus
+from textkiln.errors import UserError
+
+EXAMPLE = "example:python-reference"
+
+_SPLIT_NAMES = {"train": "train", "valid": "valid", "validation": "valid", "val": "valid", "dev": "valid", "test": "test"}
+_COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv"}
+_FORMATS |= {".parquet": "parquet", ".txt": "lines"}
+_PATTERN_PARTS = {"{source}": "(?P<source>[^/]+)", "{split}": "(?P<split>[^/._-]+)", "**/": "(?:.*/)?", "**": ".*"}
+_PATTERN_PARTS |= {"*": "[^/]*", "?": "[^/]"}
+
+
+class RawFile(NamedTuple):
+    path: str
+    format: str
+    source: str | None = None
+    split: str | None = None
+
+
+def find_files(name: str, corpus: Corpus) -> list[RawFile]:
+    found: dict[Path, RawFile] = {}
+    for pattern in corpus.files:
+        if pattern == EXAMPLE:
+            spec = importlib.util.find_spec("pydoc_data.topics")
+            assert spec and spec.origin
+            found[Path(spec.origin)] = RawFile(spec.origin, "pydoc")
+            continue
+        matches = _expand(str(Path(pattern).expanduser()))
+        if not matches:
+            folder = f" It is a folder: for its files, write '{Path(pattern) / '*'}'." if Path(pattern).is_dir() else ""
+            raise UserError(f"corpora.{name}.files: no file matches '{pattern}' (looked from {Path.cwd()}).{folder}")
+        for path, named in matches:
+            split = named.get("split")
+            if split is not None and split.lower() not in _SPLIT_NAMES:
+                raise UserError(f"{path}: '{split}' is no split. Use one of: {', '.join(_SPLIT_NAMES)}.")
+            kind = corpus.format or _format_of(path, name)
+            found[path.absolute()] = RawFile(str(path), kind, named.get("source"), split and _SPLIT_NAMES[split.lower()])
+    return sorted(found.values(), key=lambda file: file.path)
+
+
+def _expand(pattern: str) -> list[tuple[Path, dict[str, str]]]:
+    if Path(pattern).is_file():  # a plain path may hold brackets
+        return [(Path(pattern), {})]
+    regex = ""
+    for part in re.split(r"(\{source\}|\{split\}|\*\*/?|\*|\?|\[[^]]+\])", pattern):
+        if part in ("{source}", "{split}") and _PATTERN_PARTS[part] in regex:
+            regex += f"(?P={part[1:-1]})"
+        else:
+            regex += _PATTERN_PARTS.get(part) or ("." if re.fullmatch(r"\[[^]]+\]", part) else re.escape(part))
+    matches = []
+    for path in glob.glob(re.sub(r"\{(source|split)\}", "?*", pattern), recursive=True):  # noqa: PTH207 (may be absolute)
+        if Path(path).is_dir():
+            continue
+        if not (match := re.fullmatch(regex, path)):
+            raise UserError(f"{path}: its name does not divide into the parts of '{pattern}'.")
+        if not Path(path).exists():
+            raise UserError(f"{path} is a link to a file that does not exist.")
+        matches.append((Path(path), match.groupdict()))
+    return matches
+
+
+def _format_of(path: Path, corpus_name: str) -> str:
+    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path
+    if plain.suffix.lower() not in _FORMATS:
+        raise UserError(
+            f"{path}: its extension does not tell its format. "
+            f"Set corpora.{corpus_name}.format to jsonl, csv, tsv, parquet, lines or sentences."
+        )
+    return _FORMATS[plain.suffix.lower()]

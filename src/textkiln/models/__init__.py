@@ -1,0 +1,1 @@
+"""Building models and running them fast."""

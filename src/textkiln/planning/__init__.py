@@ -1,0 +1,1 @@
+"""Working out which jobs are still to do. Imports no torch."""

@@ -1,0 +1,1 @@
+"""The score table and the report page."""

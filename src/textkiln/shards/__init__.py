@@ -1,0 +1,1 @@
+"""Token ids on disk, and the tables that divide them into examples."""

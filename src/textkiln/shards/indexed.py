@@ -1,0 +1,79 @@
+"""Megatron's sentence-level .bin/.idx files. The layout is in docs/formats.md."""
+
+import itertools
+import mmap
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from textkiln.errors import UserError
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_TOKEN_TYPES = {4: np.dtype("<i4"), 8: np.dtype("<u2")}
+
+
+class IndexedWriter:
+    def __init__(self, prefix: Path, vocabulary_size: int) -> None:
+        self._prefix = prefix
+        self._code = 8 if vocabulary_size < 65500 else 4
+        self._bin = Path(f"{prefix}.bin").open("wb")  # noqa: SIM115 (closed by finish)
+        self._lengths = [np.zeros(0, "<i4")]
+        self._document_sizes = [np.zeros(1, "<i8")]
+        self.tokens = 0
+
+    def add(self, sentences: Sequence[Sequence[int]], sentences_per_document: Sequence[int]) -> None:
+        """Sentences without tokens are left out. Their document keeps its place, so that roles stay aligned."""
+        lengths = np.fromiter(map(len, sentences), "<i4", len(sentences))
+        documents = np.repeat(np.arange(len(sentences_per_document)), sentences_per_document)
+        tokens = np.fromiter(itertools.chain.from_iterable(sentences), _TOKEN_TYPES[self._code], lengths.sum())
+        self._bin.write(tokens.tobytes())
+        self._lengths.append(lengths[lengths > 0])
+        self._document_sizes.append(np.bincount(documents[lengths > 0], minlength=len(sentences_per_document)))
+        self.tokens += len(tokens)
+
+    def finish(self) -> None:
+        self._bin.close()
+        lengths = np.concatenate(self._lengths)
+        offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * _TOKEN_TYPES[self._code].itemsize
+        documents = np.cumsum(np.concatenate(self._document_sizes), dtype="<i8")
+        with Path(f"{self._prefix}.idx").open("wb") as file:
+            file.write(_HEADER.pack(_MAGIC, 1, self._code, len(lengths), len(documents)))
+            for array in (lengths, offsets, documents):
+                file.write(array.tobytes())
+
+
+def _map(path: Path) -> mmap.mmap | bytes:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+
+
+class Indexed:
+    """Opening takes the same time at any size. The arrays are unaligned: slice them, as searching would copy them."""
+
+    def __init__(self, prefix: Path) -> None:
+        index, data = _map(Path(f"{prefix}.idx")), _map(Path(f"{prefix}.bin"))
+        magic, version, code, sentences, documents = _HEADER.unpack(index[: _HEADER.size].ljust(_HEADER.size, b"\0"))
+        expected = _HEADER.size + 12 * sentences + 8 * documents
+        if (magic, version) != (_MAGIC, 1) or code not in _TOKEN_TYPES or len(index) != expected:
+            raise UserError(f"{prefix}.idx is damaged. Delete its folder to have it built again.")
+        self._item_size = _TOKEN_TYPES[code].itemsize
+        self.lengths = np.frombuffer(index, "<i4", sentences, _HEADER.size)
+        self._offsets = np.frombuffer(index, "<i8", sentences, _HEADER.size + 4 * sentences)
+        # The first sentence of each document, and then the number of sentences.
+        self.documents = np.frombuffer(index, "<i8", documents, _HEADER.size + 12 * sentences)
+        if len(data) != (int(self._offsets[-1]) + int(self.lengths[-1]) * self._item_size if sentences else 0):
+            raise UserError(f"{prefix}.bin does not have the size that its index gives. Delete its folder to rebuild it.")
+        self.tokens = np.frombuffer(data, _TOKEN_TYPES[code])
+
+    def sentence_starts(self, first: int, end: int) -> np.ndarray:
+        return self._offsets[first:end] // self._item_size
+
+    def document(self, index: int) -> np.ndarray:
+        first, end = self.documents[index : index + 2]
+        if first == end:
+            return self.tokens[:0]
+        starts = self.sentence_starts(first, end)
+        return self.tokens[starts[0] : starts[-1] + self.lengths[end - 1]]

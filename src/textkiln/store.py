@@ -1,0 +1,80 @@
+"""Where results lie. Everything in the store is named by what determines it, and is complete once it has that name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+RESULTS = Path("results")
+STORE = RESULTS / "store"
+JOBS = RESULTS / ".jobs"
+SCORES = RESULTS / "scores.csv"
+REPORT = RESULTS / "report.html"
+
+TOKENIZER_RECORD = "textkiln.json"
+CHECKPOINT_RECORD = "checkpoint.json"
+
+# Raise a number when the stage's code gives another result: that, and no other change of code, reruns the stage.
+STAGE_VERSIONS = {"corpus": 1, "tokenizer": 1, "shards": 1, "examples": 1, "train": 1, "evaluate": 1, "report": 1}
+
+
+def text_part(part_digest: str) -> Path:
+    return STORE / "text" / f"{part_digest}.parquet"
+
+
+def shard(tokenizer_digest: str, part_digest: str) -> Path:
+    return RESULTS / "shards" / f"{tokenizer_digest}-v{STAGE_VERSIONS['shards']}" / part_digest
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Everything that one fingerprint has produced."""
+
+    path: Path
+
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "writer.lock"
+
+    @property
+    def diverged(self) -> Path:
+        return self.path / "diverged.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def models(self) -> Path:
+        return self.path / "models"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def saved_steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def newest_step(self) -> int:
+        return max(self.saved_steps(), default=0)
+
+    def keep_mark(self, step: int) -> Path:
+        """While this file exists, the step's checkpoint is not pruned."""
+        return self.checkpoint(step) / "keep"
+
+    def model(self, step: int, best: bool = False) -> Path:
+        """The export of a step, or of the best checkpoint up to it."""
+        return self.models / (f"best-by-{step}" if best else str(step))
+
+    def scores(self, step: int, key: str) -> Path:
+        return self.path / "scores" / f"{step}-{key}.json"

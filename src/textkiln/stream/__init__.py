@@ -1,0 +1,1 @@
+"""Which example comes when, on which rank, in which micro-batch."""

@@ -1,0 +1,39 @@
+"""Shuffles that are computed, not stored: any position costs the same, at any size."""
+
+import numpy as np
+
+_ROUNDS = 6
+
+
+def _scramble(values: np.ndarray) -> np.ndarray:
+    """The finaliser of SplitMix64."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def hashed(*words: int | np.ndarray) -> np.ndarray:
+    """A 64-bit hash of some integers, element by element where they are arrays."""
+    state = np.zeros(1, np.uint64)
+    for word in words:
+        state = _scramble(state + np.uint64(0x9E3779B97F4A7C15) + np.asarray(word).astype(np.uint64))
+    return state
+
+
+def permute(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """The item at each position of the shuffle of range(size) that its key chooses.
+
+    A Feistel network permutes the next even power of two; results outside the range go through it again.
+    """
+    half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))  # narrower halves shuffle unevenly
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    values = positions.astype(np.uint64)
+    round_keys = np.stack([np.broadcast_to(hashed(keys, round_), values.shape) for round_ in range(_ROUNDS)])
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
+        for key in round_keys[:, pending]:
+            left, right = right, (left + _scramble(right ^ key)) & mask
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)

@@ -1,0 +1,58 @@
+"""A seeded sample of sentences, bounded in bytes and drawn from every source."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from textkiln.corpus.parts import Part
+
+# Sentences are drawn from this many times their amount of text, so that they come from many documents.
+_SPREAD = 4
+# Longer ones are cut: the trainers' time grows faster than a sentence's length.
+_LONGEST_SENTENCE = 2000
+_SAMPLE_TO_MEASURE = 500_000
+
+
+def sample_sentences(
+    manifests: Sequence[dict[str, Any]], size: int, temperature: float = 1.0, seed: int = 0, split: str = "train"
+) -> list[str]:
+    sources: dict[tuple[int, str], list[dict[str, Any]]] = defaultdict(list)
+    for index, manifest in enumerate(manifests):
+        for part in manifest["parts"]:
+            if part["split"] == split:
+                sources[index, part["source"]].append(part)
+    sizes = {source: sum(part["bytes"] for part in parts) for source, parts in sources.items()}
+
+    sentences: list[str] = []
+    weight_left = sum(source_size**temperature for source_size in sizes.values())
+    # Smallest first, so that what a small source cannot fill goes to the larger ones.
+    for source in sorted(sizes, key=sizes.__getitem__):
+        weight = sizes[source] ** temperature
+        share = min(sizes[source], size * weight / weight_left)
+        size, weight_left = size - int(share), weight_left - weight
+        for part in sources[source]:
+            quota = int(share * part["bytes"] / sizes[source] + 0.5)
+            sentences += _draw(Part(part["digest"]), quota, random.Random(f"{seed}-{part['digest']}"))
+    return sentences
+
+
+def sample_to_measure(manifest: dict[str, Any]) -> list[str]:
+    """Held-out text, if the corpus has any."""
+    return sample_sentences([manifest], _SAMPLE_TO_MEASURE, split="valid" if manifest["documents"]["valid"] else "train")
+
+
+def _draw(part: Part, quota: int, generator: random.Random) -> Iterator[str]:
+    pool: list[str] = []
+    pooled = 0
+    for index in generator.sample(range(part.groups), part.groups):
+        if pooled >= _SPREAD * quota:
+            break
+        for sentence in part.sentences(index):
+            pooled += len(sentence)
+            pool += [sentence[at : at + _LONGEST_SENTENCE] for at in range(0, len(sentence), _LONGEST_SENTENCE)]
+    generator.shuffle(pool)
+    for sentence in pool:
+        if (length := len(sentence.encode())) <= quota:
+            quota -= length
+            yield sentence
