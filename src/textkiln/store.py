@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from textkiln.files import read_record
+
 RESULTS = Path("results")
 STORE = RESULTS / "store"
 JOBS = RESULTS / ".jobs"
@@ -11,6 +13,8 @@ REPORT = RESULTS / "report.html"
 
 TOKENIZER_RECORD = "textkiln.json"
 CHECKPOINT_RECORD = "checkpoint.json"
+EXPORT_RECORD = "provenance.json"
+PRETRAINED_RECORD = "origin.json"
 
 # Raise a number when the stage's code gives another result: that, and no other change of code, reruns the stage.
 STAGE_VERSIONS = {"corpus": 1, "tokenizer": 1, "shards": 1, "examples": 1, "train": 1, "evaluate": 1, "report": 1}
@@ -78,3 +82,13 @@ class RunFolder:
 
     def scores(self, step: int, key: str) -> Path:
         return self.path / "scores" / f"{step}-{key}.json"
+
+    def explain_divergence(self, name: str) -> str:
+        cause = read_record(self.diverged)["cause"] if self.diverged.exists() else "the loss is not finite"
+        steps = self.saved_steps()
+        branch = f"add a run with `continue_from: {name}@{steps[-1]}` and a" if steps else "set a"
+        return (
+            f"Run {name} diverged: {cause}. That state was not saved, and the run is not tried again. To recover, "
+            f"{branch} lower optimizer.lr, an optimizer.clip_norm or skip_steps. "
+            f"If the hardware was at fault, delete {self.diverged}."
+        )

@@ -17,6 +17,8 @@ class ObjectiveSettings(Settings):
 
 
 class Denoising(ObjectiveSettings):
+    metrics = ("loss", "perplexity", "accuracy")
+
     kind: Literal["denoising"]
     mask_share: Share = 0.3
     """The lengths of all spans add up to this share of the units. Spans overlap, so somewhat less is hidden."""

@@ -10,6 +10,7 @@ from textkiln.config.base import Name, Settings
 from textkiln.config.data import Corpus, PretrainedTokenizer, TrainedTokenizer
 from textkiln.config.resources import Resources, Site
 from textkiln.config.run import Run
+from textkiln.config.schedule import check_length
 from textkiln.config.source import Source, merge, read_yaml
 from textkiln.errors import UserError, suggest
 
@@ -37,7 +38,9 @@ class Project:
     def evaluation_resources(self, run: Run) -> Resources:
         own = run.evaluation.resources
         shape = {"gpus_per_node", "ranks_per_node"}
-        inherited = run.resources.model_dump(exclude_unset=True, exclude=shape if shape & own.model_fields_set else None)
+        inherited = run.resources.model_dump(
+            exclude_unset=True, exclude=shape if shape & own.model_fields_set else None
+        )
         return self.site.under(Resources(**inherited | {"nodes": 1} | own.model_dump(exclude_unset=True)))
 
 
@@ -139,6 +142,11 @@ class _RunLoader:
                 example = ", ".join(f"{role}: COLUMN" for role in run.objective.roles)
                 message = f"{run.recipe} needs the role {min(missing)}. Give corpus '{name}' columns: {{{example}}}."
                 raise self.source.error([*keys, "data"], message)
+        if run.steps:
+            try:
+                check_length(run, run.steps)
+            except ValueError as error:
+                raise self.source.error(keys, f"{error}.") from None
         if run.tokenizer is not None:
             _require(self.source, [*keys, "tokenizer"], "tokenizer", run.tokenizer, self.sections.tokenizers)
         if run.init_from and own.get("tokenizer"):

@@ -167,7 +167,17 @@ class Run(Settings):
 
 
 # The settings that determine the weights at a given step, beside the data, the tokenizer and the starting point.
-FINGERPRINTED = {"order", "skip_steps", "model", "objective", "max_length", "batch_size", "seed", "optimizer", "schedule"}
+FINGERPRINTED = {
+    "order",
+    "skip_steps",
+    "model",
+    "objective",
+    "max_length",
+    "batch_size",
+    "seed",
+    "optimizer",
+    "schedule",
+}
 
 
 class ResolvedRun(Settings):

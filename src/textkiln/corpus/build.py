@@ -78,7 +78,9 @@ def _describe(read: int, dropped: Counter[str]) -> str:
 def gather(name: str, records: list[str], manifest: str) -> None:
     files = [read_record(Path(record)) for record in records]
     # Ordered by content, so that renaming a file changes no example's place.
-    parts = sorted((part for file in files for part in file.pop("parts")), key=lambda p: (p["digest"], p["source"] or ""))
+    parts = sorted(
+        (part for file in files for part in file.pop("parts")), key=lambda p: (p["digest"], p["source"] or "")
+    )
     by_split = {split: [part for part in parts if part["split"] == split] for split in SPLITS}
     digests = {split: digest([[part["digest"], part["source"]] for part in by_split[split]]) for split in SPLITS}
     documents = {split: sum(part["documents"] for part in by_split[split]) for split in SPLITS}

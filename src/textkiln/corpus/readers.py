@@ -124,7 +124,9 @@ def _table(file: RawFile, lines: Iterator[str], columns: dict[str, str], quoting
         raise UserError(f"{file.path}, line {index + 1}: two columns are named '{twice[0]}'.")
     positions = {role: header.index(name) for role, name in found.items()}
     body = itertools.chain(top[index + 1 :], lines)
-    reader = csv.reader(body, delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE)
+    reader = csv.reader(
+        body, delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    )
     while True:
         number = index + reader.line_num + 2
         try:

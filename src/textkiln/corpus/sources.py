@@ -11,7 +11,14 @@ from textkiln.errors import UserError
 
 EXAMPLE = "example:python-reference"
 
-_SPLIT_NAMES = {"train": "train", "valid": "valid", "validation": "valid", "val": "valid", "dev": "valid", "test": "test"}
+_SPLIT_NAMES = {
+    "train": "train",
+    "valid": "valid",
+    "validation": "valid",
+    "val": "valid",
+    "dev": "valid",
+    "test": "test",
+}
 _COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 _FORMATS |= {".parquet": "parquet", ".txt": "lines"}
@@ -43,7 +50,9 @@ def find_files(name: str, corpus: Corpus) -> list[RawFile]:
             if split is not None and split.lower() not in _SPLIT_NAMES:
                 raise UserError(f"{path}: '{split}' is no split. Use one of: {', '.join(_SPLIT_NAMES)}.")
             kind = corpus.format or _format_of(path, name)
-            found[path.absolute()] = RawFile(str(path), kind, named.get("source"), split and _SPLIT_NAMES[split.lower()])
+            found[path.absolute()] = RawFile(
+                str(path), kind, named.get("source"), split and _SPLIT_NAMES[split.lower()]
+            )
     return sorted(found.values(), key=lambda file: file.path)
 
 

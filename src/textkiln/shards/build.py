@@ -70,7 +70,9 @@ def index_examples(name: str, manifest: str, tokenizer: str, role: str, layout: 
             described = {"path": str(shard), "source": part["source"], "examples": len(table), "tokens": tokens}
             splits[part["split"]].append(described | {"roles": record["roles"], "classes": record["classes"]})
     measures = vocabulary.measure(sample_to_measure(corpus))
-    write_record(Path(dataset), {"role": role, "table": table_name, "splits": splits, "notes": notes, "tokenizer": measures})
+    write_record(
+        Path(dataset), {"role": role, "table": table_name, "splits": splits, "notes": notes, "tokenizer": measures}
+    )
     examples = ", ".join(f"{sum(shard['examples'] for shard in shards):,} {split}" for split, shards in splits.items())
     remarks = "".join(f"; {note}: {count:,}" for note, count in notes.items())
     log.info("Examples in %s: %s%s. The tokenizer gives %s.", name, examples, remarks, describe(measures))

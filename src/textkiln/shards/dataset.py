@@ -52,7 +52,9 @@ class Examples:
         record = read_record(Path(dataset))
         common = {"role": record["role"], "table": record["table"]}
         # Absolute, since open files are remembered by path.
-        return cls([shard | common | {"path": str(Path(shard["path"]).absolute())} for shard in record["splits"][split]])
+        return cls(
+            [shard | common | {"path": str(Path(shard["path"]).absolute())} for shard in record["splits"][split]]
+        )
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -77,7 +79,9 @@ class Examples:
         entry = _array(folder, shard["table"])[index - self.starts[owner]]
         first, end, first_sentence, end_sentence, document, limit = entry.item()
         text = _indexed(folder, main)
-        tokens = {role: _indexed(folder, role).document(document) for role in roles if role in TEXT_ROLES and role != main}
+        tokens = {
+            role: _indexed(folder, role).document(document) for role in roles if role in TEXT_ROLES and role != main
+        }
         tokens[main] = text.tokens[first:end]
         return Row(
             {role: ids.astype(np.int64) for role, ids in tokens.items()},

@@ -65,7 +65,9 @@ class Indexed:
         # The first sentence of each document, and then the number of sentences.
         self.documents = np.frombuffer(index, "<i8", documents, _HEADER.size + 12 * sentences)
         if len(data) != (int(self._offsets[-1]) + int(self.lengths[-1]) * self._item_size if sentences else 0):
-            raise UserError(f"{prefix}.bin does not have the size that its index gives. Delete its folder to rebuild it.")
+            raise UserError(
+                f"{prefix}.bin does not have the size that its index gives. Delete its folder to rebuild it."
+            )
         self.tokens = np.frombuffer(data, _TOKEN_TYPES[code])
 
     def sentence_starts(self, first: int, end: int) -> np.ndarray:

@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 _ROLES = ("bos", "eos", "pad", "unk", "mask", "cls", "sep")
 
 
-def train_tokenizer(name: str, tokenizer: dict[str, Any], manifests: dict[str, str], folder: str, adopt: str | None) -> None:
+def train_tokenizer(
+    name: str, tokenizer: dict[str, Any], manifests: dict[str, str], folder: str, adopt: str | None
+) -> None:
     """`adopt` is the tokenizer that this name had until it was frozen."""
     settings = TrainedTokenizer(**tokenizer)
     with atomic_folder(Path(folder)) as partial:

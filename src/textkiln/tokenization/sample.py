@@ -39,7 +39,9 @@ def sample_sentences(
 
 def sample_to_measure(manifest: dict[str, Any]) -> list[str]:
     """Held-out text, if the corpus has any."""
-    return sample_sentences([manifest], _SAMPLE_TO_MEASURE, split="valid" if manifest["documents"]["valid"] else "train")
+    return sample_sentences(
+        [manifest], _SAMPLE_TO_MEASURE, split="valid" if manifest["documents"]["valid"] else "train"
+    )
 
 
 def _draw(part: Part, quota: int, generator: random.Random) -> Iterator[str]:

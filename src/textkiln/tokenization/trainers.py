@@ -63,7 +63,9 @@ def _digits(split_digits: bool) -> list[pre_tokenizers.PreTokenizer]:
 
 def add_specials(tokenizer: Tokenizer, specials: dict[str, str]) -> None:
     # A mask stands for a word with the space before it.
-    added = [AddedToken(token, special=True, normalized=False, lstrip=role == "mask") for role, token in specials.items()]
+    added = [
+        AddedToken(token, special=True, normalized=False, lstrip=role == "mask") for role, token in specials.items()
+    ]
     tokenizer.add_special_tokens(added)
     first, last = specials.get("cls") or specials["bos"], specials.get("sep") or specials["eos"]
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -93,7 +95,9 @@ def _wordpiece(settings: TrainedTokenizer, normalizer: normalizers.Normalizer, s
     for chunk in {chunk for sentence in sentences for chunk in sentence.split(" ")}:
         words.update(word for word, _ in draft.pre_tokenizer.pre_tokenize_str(draft.normalizer.normalize_str(chunk)))
     inner = sorted({f"##{character}" for word in words for character in word[1:]})
-    trainer = trainers.WordPieceTrainer(vocab_size=settings.vocab_size, special_tokens=specials + inner, show_progress=False)
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=settings.vocab_size, special_tokens=specials + inner, show_progress=False
+    )
     draft.train_from_iterator(sentences, trainer)
     ids = draft.get_vocab(with_added_tokens=False)
     return wordpiece_from(sorted(ids, key=ids.__getitem__), normalizer, settings.split_digits)

@@ -81,7 +81,9 @@ class Vocabulary:
             # A unigram model lists its special tokens as pieces, and would match their spelling. No text holds a
             # non-character, so these names cannot match.
             pieces = enumerate(model["vocab"])
-            renamed = [[f"\ufdd0{id_}" if id_ in self.special_tokens else piece, score] for id_, (piece, score) in pieces]
+            renamed = [
+                [f"\ufdd0{id_}" if id_ in self.special_tokens else piece, score] for id_, (piece, score) in pieces
+            ]
             added = [
                 token | {"content": f"\ufdd0{token['id']}"} if token["special"] else token
                 for token in self._description["added_tokens"]

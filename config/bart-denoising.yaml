@@ -1,0 +1,28 @@
+# Swedish BART-base at full size: 139 M parameters, 500,000 updates of 2,048 blocks, on 64 GPUs.
+# Model, objective and optimizer are the recipe's. Partitions and accounts go in site.yaml.
+corpora:
+  swedish:
+    files: data/swedish/*.txt     # the original has 40 files of at most 1.5 GB
+    format: sentences             # one sentence a line, a blank line between documents
+    language: sv
+    split: {valid: 0.001, test: 0.001}
+
+tokenizers:
+  swedish:
+    kind: byte-bpe
+    corpora: [swedish]
+    vocab_size: 50_260
+    normalization: nmt-nfkc
+    sample_size: 1G
+    frozen: true
+
+runs:
+  bart-base-swedish:
+    recipe: bart-denoising
+    data: [swedish]
+    tokenizer: swedish
+    # For what the original script did in effect:
+    #   order: by-shard
+    #   objective: {shuffle_sentences: 0}
+    checkpoint: {every_minutes: 30, keep_every_steps: 25_000, keep_best: loss}
+    resources: {nodes: 16, gpus_per_node: 4, cpus_per_node: 8, memory: 40G, runtime: 5h}

@@ -1,0 +1,18 @@
+# Sizes of the CPU jobs. Training, evaluation and pilots take theirs from each run's `resources`.
+# Partitions, accounts and other names of your site go in site.yaml (docs/slurm.md).
+executor: slurm
+jobs: 100
+local-cores: 2
+latency-wait: 120
+# For crashes that made no progress. Time limits and requeues use none.
+retries: 3
+# Works with and without accounting. Do not add slurm-requeue: each job asks for that itself.
+slurm-status-command: squeue
+slurm-logdir: results/logs/slurm
+
+set-resources:
+  read_files: {mem_mb: 4000, runtime: 240}
+  train_tokenizer: {mem_mb: 32000, runtime: 240}
+  encode_shards: {mem_mb: 4000, runtime: 240}
+  index_examples: {mem_mb: 4000, runtime: 120}
+  export_model: {mem_mb: 24000, runtime: 60}

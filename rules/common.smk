@@ -1,0 +1,61 @@
+# A rule's only declared output is a ticket. Its results go into the store, undeclared, where no failure or flag of
+# Snakemake's can delete them. After a `checkpoint` rule, the plan is worked out further.
+
+
+wildcard_constraints:
+    job=r"[^/]+",
+
+
+onsuccess:
+    plan.on_success()
+
+
+onerror:
+    plan.on_error()
+
+
+for stage, run_name in plan.run_targets:
+
+    rule:
+        name:
+            f"{stage}:{run_name}"
+        input:
+            plan.target(stage, run_name),
+
+
+rule link:
+    """Point the names under results/ at the store."""
+    input:
+        plan.needs("link"),
+    output:
+        touch(plan.ticket("link")),
+    log:
+        plan.log("link"),
+    localrule: True
+    conda:
+        "../envs/textkiln.yaml"
+    params:
+        command=plan.command("link.py"),
+    message:
+        "Linking: {wildcards.job}"
+    shell:
+        "exec {params.command:q} {output:q}"
+
+
+rule refuse:
+    """Fail with a problem that showed only after other jobs had run."""
+    input:
+        plan.needs("refuse"),
+    output:
+        touch(plan.ticket("refuse")),
+    log:
+        plan.log("refuse"),
+    localrule: True
+    conda:
+        "../envs/textkiln.yaml"
+    params:
+        command=plan.command("refuse.py"),
+    message:
+        "Cannot go on: {wildcards.job}"
+    shell:
+        "exec {params.command:q} {output:q}"

@@ -1,0 +1,110 @@
+"""The files through which the controller hands a job its work, and hears back."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from textkiln import store
+from textkiln.cluster import slurm
+from textkiln.errors import UserError
+from textkiln.files import read_record, write_text
+
+
+@dataclass(frozen=True)
+class Job:
+    rule: str
+    id: str
+    """What the job works on, a plus sign, and a stamp of the controller's start. The rules' only wildcard."""
+
+    @classmethod
+    def of(cls, path: str | Path) -> "Job":
+        return cls(Path(path).parent.name, Path(path).stem)
+
+    def file(self, suffix: str) -> Path:
+        return store.JOBS / self.rule / f"{self.id}{suffix}"
+
+    @property
+    def orders(self) -> Path:
+        """All that the job needs to know. It is written once, so later edits of the configuration do not reach it."""
+        return self.file(".json")
+
+    @property
+    def ticket(self) -> Path:
+        """The rule's only declared output. Real results are undeclared, out of Snakemake's reach."""
+        return self.file(".done")
+
+    @property
+    def failure(self) -> Path:
+        """The message of the last attempt."""
+        return self.file(".failure")
+
+    @property
+    def halt(self) -> Path:
+        """Why trying again is pointless."""
+        return self.file(".halt")
+
+    @property
+    def log(self) -> Path:
+        return store.RESULTS / "logs" / self.rule / f"{self.id}.log"
+
+    @property
+    def slurm_comment(self) -> str:
+        return f"rule_{self.rule}_wildcards_{self.id}"
+
+
+class JobFailed(Exception):
+    """A failure that has been explained, and that another attempt might not meet."""
+
+
+def training_jobs(folder: str) -> list[slurm.SlurmJob]:
+    """The queued and running jobs that train in a run's folder, whichever controller submitted them."""
+    found = []
+    for job in slurm.jobs_here():
+        if job.active and (match := re.fullmatch(r"rule_(train_run)_wildcards_(.+)", job.comment)):
+            orders = Job(match[1], match[2]).orders
+            if orders.exists() and read_record(orders)["run"]["folder"] == folder:
+                found.append(job)
+    return found
+
+
+class _Terminal(logging.Handler):
+    """Looks up stderr each time, since a progress bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a closed terminal must not end a job
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+def start_logging(*files: Path) -> None:
+    logger = logging.getLogger("textkiln")
+    logger.handlers = [_Terminal(), *(logging.FileHandler(file, encoding="utf-8") for file in files)]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+@contextmanager
+def running_job() -> Iterator[tuple[Job, dict[str, Any]]]:
+    """For a rule's script: yields the job named on the command line and its orders, and sees to log and errors."""
+    job = Job.of(sys.argv[1])
+    job.log.parent.mkdir(parents=True, exist_ok=True)
+    start_logging(job.log)
+    log = logging.getLogger(__name__)
+    try:
+        if job.halt.exists():
+            raise UserError(job.halt.read_text(encoding="utf-8"))
+        job.failure.unlink(missing_ok=True)
+        yield job, read_record(job.orders)
+    except (UserError, JobFailed, OSError) as error:
+        log.error("Error: %s", error)
+        write_text(job.failure, str(error))
+        if isinstance(error, UserError):
+            write_text(job.halt, str(error))
+        sys.exit(1)
+    except Exception:
+        log.exception("Unexpected error:")
+        sys.exit(1)

@@ -1,0 +1,31 @@
+"""One node's torchrun: `python -m textkiln.cluster.node HEAD_INDEX TORCHRUN_ARGUMENTS...`.
+
+Plain torchrun answers SIGTERM by killing its workers after 30 s and dies of SIGUSR1. Here both ask the ranks to save
+and stop, also on sites where Slurm signals only the task itself.
+"""
+
+import os
+import sys
+
+from textkiln.cluster.pulse import Launch, on_stop_signals, when_orphaned
+
+
+def main() -> None:
+    launch = Launch.current()
+    assert launch
+    on_stop_signals(launch.stop_file.touch)
+    when_orphaned(launch.stop_file.touch)
+
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main as torchrun
+
+    # The node where the launcher chose the port comes first.
+    node = (int(os.environ.get("SLURM_NODEID", 0)) - int(sys.argv[1])) % launch.nodes
+    try:
+        torchrun([f"--node-rank={node}", "--signals-to-handle=SIGQUIT", *sys.argv[2:]])
+    except ChildFailedError:
+        sys.exit(1)  # torchrun has logged the exit code, and the launcher names the rank
+
+
+if __name__ == "__main__":
+    main()

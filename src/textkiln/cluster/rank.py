@@ -1,0 +1,50 @@
+"""The life of one rank's process, around whatever it computes."""
+
+import importlib
+import logging
+import os
+import resource
+import sys
+import traceback
+from pathlib import Path
+
+from textkiln.cluster.jobs import start_logging
+from textkiln.cluster.pulse import Launch, Pulse, on_stop_signals, when_orphaned
+from textkiln.config.run import ResolvedRun
+from textkiln.errors import UserError
+from textkiln.files import read_record
+
+
+def main(module: str) -> None:
+    """Call the module's `work(run, orders, world)` with the orders named on the command line.
+
+    It is imported here, after signals are handled, since importing torch takes seconds.
+    """
+    pulse = Pulse(launch := Launch.current())
+    on_stop_signals(pulse.request_stop)
+    if launch:
+        when_orphaned(pulse.request_stop)
+    start_logging()
+    if pulse.beat.rank:
+        logging.getLogger("textkiln").setLevel(logging.ERROR)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each mapped shard holds a descriptor
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16) if most_files > 0 else 10240, most_files))
+    try:
+        from textkiln.cluster.world import World
+
+        orders = read_record(Path(sys.argv[1]))
+        run = ResolvedRun(**orders["run"])
+        world = World.join(pulse, launch.device if launch else run.settings.performance.device)
+        finished = importlib.import_module(module).work(run, orders, world)
+        world.leave()
+        pulse.end("finished" if finished else "stopped")
+    except UserError as error:
+        pulse.end("refused", str(error))
+    except Exception:
+        pulse.end("crashed", traceback.format_exc())
+    if not launch and pulse.beat.ending != "finished":
+        sys.exit(pulse.beat.message or "Stopped.")
+    # The launcher reports the first failure, in place of one traceback from each rank and one from torchrun.
+    # Leave at once: destructors could wait for ranks that are gone.
+    sys.stderr.flush()
+    os._exit(0)

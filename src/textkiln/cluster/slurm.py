@@ -1,0 +1,81 @@
+"""Asking Slurm about jobs. Only squeue and scontrol are used, so accounting is not needed."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from textkiln.config.base import slurm_seconds
+from textkiln.errors import UserError
+
+_ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+_PAUSES = (1, 5, 15, 60, 120)
+
+
+class SlurmJob(NamedTuple):
+    id: int
+    state: str
+    comment: str
+
+    @property
+    def active(self) -> bool:
+        return self.state not in _ENDED
+
+
+class Allocation(NamedTuple):
+    state: str
+    seconds_left: int | None
+    batch_host: str
+    node_list: str
+
+
+def _ask(*command: str) -> str:
+    """A busy controller times out now and then, and a run of weeks must outlast that."""
+    # SQUEUE_PARTITION and its like would hide jobs.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
+    for pause in (*_PAUSES, 0):
+        result = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if result.returncode == 0:
+            return result.stdout
+        time.sleep(pause)
+    raise UserError(f"Slurm does not answer `{' '.join(command)}`: {result.stderr.strip()}")
+
+
+def jobs_here() -> list[SlurmJob]:
+    """The user's jobs that were submitted from this folder, with those that ended in the last few minutes."""
+    jobs = []
+    for line in _ask("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%A|%T|%k|%Z").splitlines():
+        id_, state, comment, folder = [*line.split("|", 3), "", "", ""][:4]
+        if id_.isdigit() and os.path.realpath(folder) == str(Path.cwd().resolve()):
+            jobs.append(SlurmJob(int(id_), state, comment))
+    return jobs
+
+
+def own_job() -> int:
+    return int(os.environ["SLURM_JOB_ID"])
+
+
+def allocation() -> Allocation:
+    """From squeue, because Snakemake removes nearly all SLURM_ variables from a job."""
+    line = _ask("squeue", "--noheader", "--states=all", f"--jobs={own_job()}", "--format=%T|%L|%B|%N")
+    state, left, batch_host, node_list = line.strip().split("|")
+    return Allocation(state, slurm_seconds(left), batch_host, node_list)
+
+
+def host_names(node_list: str) -> list[str]:
+    return _ask("scontrol", "show", "hostnames", node_list).split()
+
+
+def requeue() -> bool:
+    return subprocess.run(["scontrol", "requeue", str(own_job())]).returncode == 0

@@ -1,0 +1,106 @@
+"""What a job does with the way its ranks ended: finish, go back into the queue, hand over, or fail."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from textkiln.cluster import slurm
+from textkiln.cluster.jobs import Job, JobFailed, training_jobs
+from textkiln.cluster.launch import Launcher
+from textkiln.cluster.lock import Locked, writer_lock
+from textkiln.cluster.watch import Ending
+from textkiln.errors import UserError
+from textkiln.files import read_record, write_record
+from textkiln.store import RunFolder
+
+log = logging.getLogger(__name__)
+
+MAX_IDLE_LAUNCHES = 3
+
+
+def require_finished(ending: Ending) -> None:
+    if ending.kind == "refused":
+        raise UserError(ending.message)
+    if ending.kind != "finished":
+        raise JobFailed(ending.message or "Interrupted.")
+
+
+def evaluate(job: Job, orders: dict[str, Any]) -> None:
+    require_finished(Launcher(job, orders).run("textkiln.evaluation", job.orders, job.file(".out")))
+
+
+def train(job: Job, orders: dict[str, Any]) -> None:
+    """Returns when the step is reached, or when a new job should go on: the workflow looks which, and plans again."""
+    launcher, name = Launcher(job, orders), orders["run"]["name"]
+    folder = RunFolder(Path(orders["run"]["folder"]))
+    if launcher.on_slurm and (earlier := [j.id for j in training_jobs(str(folder.path)) if j.id < slurm.own_job()]):
+        log.info("Slurm job %d already trains %s, so this one leaves it alone.", earlier[0], name)
+        return
+    _wait_for_writer(folder, launcher)
+    before = folder.newest_step()
+    ending = launcher.run("textkiln.training", job.orders, folder.log, orders["until"])
+    if ending.kind in ("finished", "refused"):
+        return require_finished(ending)
+
+    step = folder.newest_step()
+    state = f"{name} is saved at step {step}." if step else f"{name} has no checkpoint yet."
+    if not launcher.on_slurm:
+        raise JobFailed(f"{ending.message or 'Stopped.'}\n{state} Run the same command to go on.")
+    if slurm.allocation().state != "RUNNING":
+        # Cancelled, timed out or preempted: Slurm has decided, and a requeue from here would revive a cancelled job.
+        raise JobFailed(f"Slurm has ended this allocation. {state}")
+    if ending.kind == "crashed" and step <= before and not launcher.signalled.is_set():
+        raise JobFailed(f"{ending.message}\n{state}")
+    if _count_idle_launches(Path(orders["idle_launches"]), step > before) >= MAX_IDLE_LAUNCHES:
+        raise UserError(
+            f"{name} was stopped {MAX_IDLE_LAUNCHES} times in a row before it saved a new step, so it is not queued "
+            "again. Start-up may take longer than resources.runtime less stop_margin."
+        )
+    if ending.message:
+        log.error("%s", ending.message)
+    log.info("%s Going back into the queue.", state)
+    if launcher.resources.requeue and slurm.requeue():
+        # Slurm is about to end this job. To exit first with success would tell Snakemake that it is done.
+        launcher.signalled.wait(600)
+        raise JobFailed(f"Requeued. {state}")
+    log.info("This job may not be requeued, so a new one will go on.")
+
+
+def _count_idle_launches(path: Path, progressed: bool) -> int:
+    count = 0 if progressed else 1 + (read_record(path)["count"] if path.exists() else 0)
+    write_record(path, {"count": count})
+    return count
+
+
+def _wait_for_writer(folder: RunFolder, launcher: Launcher) -> None:
+    """A trainer whose controller was killed may still be at work. What it saves counts."""
+    announced = False
+    while True:
+        try:
+            with writer_lock(folder):
+                return
+        except Locked as locked:
+            if not announced:
+                log.info("%s Waiting for it to end.", locked)
+            announced = True
+        if launcher.signalled.wait(1):
+            raise JobFailed("Interrupted while waiting for the run's other writer.")
+
+
+def await_jobs(name: str, slurm_jobs: list[int]) -> None:
+    """Follow jobs that an earlier controller submitted, in place of submitting them again."""
+    log.info("Slurm job %s is already training %s. Waiting for it.", ", ".join(map(str, slurm_jobs)), name)
+    started = time.monotonic()
+    while True:
+        jobs = [job for job in slurm.jobs_here() if job.id in slurm_jobs]
+        if not any(job.active for job in jobs):
+            break
+        time.sleep(min(60, 2 + (time.monotonic() - started) / 20))
+    for job in jobs:
+        if job.state == "CANCELLED":
+            raise UserError(cancelled(job))
+
+
+def cancelled(job: slurm.SlurmJob) -> str:
+    return f"Slurm job {job.id} was cancelled, so its work is not taken up again. To go on, start snakemake anew."

@@ -1,0 +1,72 @@
+"""The launcher's view of its ranks: how they ended, or which one holds up the rest."""
+
+import json
+from typing import NamedTuple
+
+from textkiln.cluster.pulse import Beat, Launch
+
+
+class Ending(NamedTuple):
+    kind: str
+    """finished, stopped, refused or crashed."""
+    message: str = ""
+
+
+class Watch:
+    def __init__(self, launch: Launch, stall_seconds: float, now: float) -> None:
+        self._launch, self._stall_seconds = launch, stall_seconds
+        self._ranks = range(launch.nodes * launch.ranks_per_node)
+        self.beats: dict[int, Beat] = {}
+        # By the launcher's clock, as those of the nodes may differ.
+        self._heard = dict.fromkeys(self._ranks, now)
+        self._moved = now
+
+    def look(self, now: float) -> None:
+        for rank in self._ranks:
+            try:
+                beat = Beat(**json.loads(self._launch.beat_file(rank).read_bytes()))
+            except (OSError, ValueError):  # not started yet, or being replaced on a network file system
+                continue
+            earlier = self.beats.get(rank)
+            if beat != earlier:
+                self._heard[rank] = now
+            if not earlier or beat.moves != earlier.moves:
+                self._moved = now
+            self.beats[rank] = beat
+
+    @property
+    def failed(self) -> bool:
+        return any(beat.ending in ("refused", "crashed") for beat in self.beats.values())
+
+    def _names(self, ranks: list[int]) -> str:
+        names = [str(self.beats.get(rank, f"rank {rank}, which never started")) for rank in ranks]
+        return "; ".join(names[:8]) + (f"; and {len(names) - 8} more" if len(names) > 8 else "")
+
+    def stall(self, now: float) -> Ending | None:
+        if now - self._moved < self._stall_seconds:
+            return None
+        unfinished = [rank for rank in self._ranks if rank not in self.beats or not self.beats[rank].ending]
+        suspects = [rank for rank in unfinished if now - self._heard[rank] > self._stall_seconds / 2]
+        if not suspects and unfinished:
+            places = {rank: (self.beats[rank].step, self.beats[rank].phase) for rank in unfinished}
+            suspects = [rank for rank, place in places.items() if place == min(places.values())]
+        if not suspects:
+            return self.ending(0)  # all have said their last word, but something does not exit
+        waited = f"No progress for {self._stall_seconds:.0f} s (resources.stall_timeout)."
+        return Ending("crashed", f"{waited} Stuck: {self._names(suspects)}.")
+
+    def ending(self, exit_code: int | None) -> Ending:
+        """The verdict when the ranks have exited, or have had a moment to since one failed."""
+        beats = sorted(self.beats.values(), key=lambda beat: beat.time)
+        if not beats:
+            return Ending("crashed", f"No rank started (exit code {exit_code}). The lines above say why.")
+        if refused := [beat for beat in beats if beat.ending == "refused"]:
+            return Ending("refused", refused[0].message)
+        if (first := self.beats.get(0)) and first.ending in ("finished", "stopped"):
+            return Ending(first.ending)
+        # Others fail in turn when one is lost, so the culprit is the one that fell silent first.
+        culprit = next((beat for beat in beats if beat.ending in (None, "crashed")), None)
+        if culprit and culprit.ending:
+            return Ending("crashed", f"Failure in {culprit}:\n{culprit.message}")
+        lost = [rank for rank in self._ranks if rank not in self.beats] or [(culprit or beats[0]).rank]
+        return Ending("crashed", f"Dead: {self._names(lost)}. It was killed, perhaps for memory, or its node was lost.")

@@ -1,0 +1,91 @@
+"""The group of ranks that a process belongs to."""
+
+import logging
+import os
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from textkiln.cluster.pulse import Launch, Pulse
+from textkiln.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# The launcher's stall timeout comes first, as it can name the rank.
+_TIMEOUT = timedelta(hours=24)
+
+
+@dataclass
+class World:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    pulse: Pulse = field(default_factory=Pulse)
+    # Ranks agree over gloo, on the host, so that agreeing never waits for the GPU.
+    _control: Any = None
+
+    @classmethod
+    def join(cls, pulse: Pulse, wanted_device: str) -> "World":
+        size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+        gpus = 0 if wanted_device == "cpu" else torch.cuda.device_count()
+        if (gpus or wanted_device == "cuda") and local_rank >= gpus:
+            raise UserError(
+                f"Each rank needs a GPU, but PyTorch {torch.__version__} sees {gpus} on {socket.gethostname()}. "
+                "For a CPU job, set resources.gpus_per_node to 0."
+            )
+        device = torch.device("cuda", local_rank) if gpus else torch.device("cpu")
+        if gpus:
+            torch.cuda.set_device(device)
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}
+        dist.init_process_group("nccl" if gpus else "gloo", timeout=_TIMEOUT, **alone)
+        control = dist.new_group(backend="gloo", timeout=_TIMEOUT) if size > 1 else None
+        world = cls(dist.get_rank(), size, device, pulse, control)
+        if pulse.launch:
+            world._check(pulse.launch)
+        return world
+
+    def _check(self, launch: Launch) -> None:
+        hosts = Counter(self.share(socket.gethostname()))
+        if list(hosts.values()) != [launch.ranks_per_node] * launch.nodes:
+            found = ", ".join(f"{count} on {host}" for host, count in hosts.items())
+            raise UserError(
+                f"Expected {launch.nodes} nodes with {launch.ranks_per_node} ranks each, but found {found}. "
+                "Do resources.prefix or sbatch_flags change the layout?"
+            )
+
+    def leave(self) -> None:
+        # Rank 0 may still be saving, and torchrun ends a node's peers when its own workers fail to connect.
+        self.gather([0.0])
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def hardware(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"CPU, {torch.get_num_threads()} thread(s) each"
+
+    def gather(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
+        """Every rank's values, stacked by rank."""
+        mine = torch.tensor(np.asarray(values, np.float64))
+        everyone = [torch.empty_like(mine) for _ in range(self.size)]
+        if self.size == 1:
+            return mine.numpy()[None]
+        dist.all_gather(everyone, mine, group=self._control)
+        return torch.stack(everyone).numpy()
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's object."""
+        everyone = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, value, group=self._control)
+        return everyone

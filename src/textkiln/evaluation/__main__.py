@@ -1,0 +1,3 @@
+from textkiln.cluster.rank import main
+
+main("textkiln.evaluation.job")

@@ -1,0 +1,64 @@
+"""The evaluation stage: score an exported model on the validation sample and the test split."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from textkiln.cluster.world import World
+from textkiln.config.run import ResolvedRun
+from textkiln.evaluation.scoring import Sample, Scorer, Tally, total
+from textkiln.files import read_record, write_record
+from textkiln.models.hardware import compute_dtype, micro_batch_shape
+from textkiln.objectives import objective_of
+from textkiln.store import EXPORT_RECORD
+
+log = logging.getLogger(__name__)
+
+
+def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
+    settings, objective = run.settings, objective_of(run)
+    dtype = compute_dtype(settings.performance, world.device)
+    model = objective.auto_class.from_pretrained(orders["model"], dtype=torch.float32)
+    objective.speed_up(model)
+    model.to(world.device, dtype).eval()
+    shape = micro_batch_shape(settings.performance, model, objective.max_length, world.device, dtype)
+    scorer = Scorer(objective, lambda batch: objective.sums(model, batch), shape, world)
+
+    rows: list[dict[str, Any]] = []
+    to_show: list[Sample] = []
+    for split, most in (("valid", settings.validation.examples), ("test", settings.evaluation.test_examples)):
+        samples = [Sample.of(dataset, split, most) for dataset in run.datasets.values()]
+        if not any(samples):
+            log.info("%s has no %s examples to score.", run.name, split)
+            continue
+        to_show = [sample for sample in samples if sample]
+        for subset, tallies in _score_subsets(scorer, samples).items():
+            described = {"split": split, "subset": subset, "examples": total(tallies).examples}
+            rows.append(described | {"metrics": (metrics := scorer.metrics(tallies))})
+            name = list(run.datasets)[subset] if isinstance(subset, int) else subset
+            log.info("%s, %s, %s: %s", run.name, split, name, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
+
+    if world.is_first:
+        count = settings.evaluation.samples
+        draws = [sample.draw(slot) for slot in range(count) for sample in to_show if slot < len(sample)][:count]
+        with torch.no_grad():
+            shown = [objective.show(model, objective.example(draw)) for draw in draws]
+        step = read_record(Path(orders["model"], EXPORT_RECORD))["step"]
+        write_record(Path(orders["scores"]), {"step": step, "rows": rows, "samples": shown})
+    return True
+
+
+def _score_subsets(scorer: Scorer, samples: list[Sample]) -> dict[str | int, list[Tally]]:
+    """A corpus is named by its position, so that renaming it makes no score stale."""
+    subsets: dict[str | int, list[Tally]] = defaultdict(list)
+    for position, sample in enumerate(samples):
+        for source, tally in scorer.score(sample).items():
+            for subset in {"all", source or "all", position if len(samples) > 1 else "all"}:
+                subsets[subset].append(tally)
+    ordered = dict(sorted(subsets.items(), key=lambda item: (item[0] != "all", str(item[0]))))
+    for probe, make in scorer.objective.probes().items():
+        ordered[probe] = [tally for sample in samples for tally in scorer.score(sample, make).values()]
+    return ordered

@@ -1,0 +1,101 @@
+"""Scoring held-out examples under fixed noise. Each is counted once, whatever the number of ranks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from textkiln.cluster.pulse import Phase
+from textkiln.cluster.world import World
+from textkiln.objectives.base import Batch, Example, Objective, to_device
+from textkiln.shards.dataset import Examples
+from textkiln.stream.batching import Shape
+from textkiln.stream.draw import HELD_OUT_SEED, Draw
+from textkiln.stream.permutation import hashed, permute
+
+_EXAMPLES_AT_ONCE = 256
+
+
+@dataclass
+class Tally:
+    sums: dict[str, np.ndarray] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+    examples: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        sums = self.sums | {name: self.sums.get(name, 0) + value for name, value in other.sums.items()}
+        counts = self.counts | {name: self.counts.get(name, 0) + value for name, value in other.counts.items()}
+        return Tally(sums, counts, self.examples + other.examples)
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    return sum(tallies, Tally())
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A fixed choice of a split's examples. A smaller one is part of a larger one."""
+
+    examples: Examples
+    indices: np.ndarray
+
+    @classmethod
+    def of(cls, dataset: str, split: str, most: int | None) -> "Sample":
+        examples = Examples.of(dataset, split)
+        size = len(examples)
+        return cls(examples, permute(np.arange(min(size, size if most is None else most)), size, hashed(HELD_OUT_SEED)))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def draw(self, slot: int) -> Draw:
+        index = int(self.indices[slot])
+        return Draw(self.examples, index, HELD_OUT_SEED, index, slot, len(self))
+
+    def slots_by_source(self) -> dict[str | None, list[int]]:
+        slots = defaultdict(list)
+        for slot, shard in enumerate(self.examples.shard_of(self.indices)):
+            slots[self.examples.shards[shard]["source"]].append(slot)
+        return slots
+
+
+@dataclass
+class Scorer:
+    objective: Objective
+    forward: Callable[[Batch], dict[str, Tensor]]
+    shape: Shape
+    world: World
+    lockstep: bool = False
+    """Sharded ranks fetch weights from each other, so all must make equally many passes."""
+
+    @torch.no_grad()
+    def score(self, sample: Sample, make: Callable[[Draw], Example] | None = None) -> dict[str | None, Tally]:
+        """By source, over all ranks."""
+        make = make or self.objective.example
+        mine = {source: self._score_slots(sample, slots, make) for source, slots in sample.slots_by_source().items()}
+        everyone = self.world.share(mine)
+        return {source: total(tallies[source] for tallies in everyone) for source in mine}
+
+    def _score_slots(self, sample: Sample, slots: Sequence[int], make: Callable[[Draw], Example]) -> Tally:
+        world, tally = self.world, Tally()
+        for start in range(0, len(slots), _EXAMPLES_AT_ONCE * world.size):
+            chunk = slots[start : start + _EXAMPLES_AT_ONCE * world.size]
+            examples = [make(sample.draw(slot)) for slot in chunk[world.rank :: world.size]]
+            batches = self.objective.batches(examples, self.shape)
+            for batch in batches:
+                world.pulse.at(Phase.SCORING)
+                sums = self.forward(to_device(batch, world.device))
+                tally += Tally({name: value.double().cpu().numpy() for name, value in sums.items()}, batch["counts"])
+            tally += Tally(examples=len(examples))
+            for _ in range(int(world.gather([len(batches)]).max()) - len(batches) if self.lockstep else 0):
+                self.forward(
+                    to_device(self.objective.batches([make(sample.draw(chunk[0]))], self.shape)[0], world.device)
+                )
+        return tally
+
+    def metrics(self, tallies: Iterable[Tally]) -> dict[str, float]:
+        tally = total(tallies)
+        return self.objective.metrics(tally.sums, tally.counts)

@@ -1,0 +1,125 @@
+"""The export stage: a checkpoint becomes a stock Transformers folder, which is checked before it gets its name."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from textkiln.config.data import SPLITS, TEXT_ROLES
+from textkiln.config.run import ResolvedRun
+from textkiln.corpus.parts import Part
+from textkiln.errors import UserError
+from textkiln.evaluation.scoring import Sample
+from textkiln.export.card import model_card, provenance
+from textkiln.files import atomic_folder, read_record, write_record
+from textkiln.models.loading import load_weights
+from textkiln.objectives import objective_of
+from textkiln.objectives.base import Objective
+from textkiln.shards.indexed import Indexed
+from textkiln.store import CHECKPOINT_RECORD, EXPORT_RECORD, RunFolder, text_part
+from textkiln.stream.batching import Shape
+from textkiln.tokenization.vocabulary import ADDED_MASK
+from textkiln.training.checkpoints import find_damage, set_aside
+
+log = logging.getLogger(__name__)
+
+_SENTENCES_TO_CHECK = 500
+_LOGIT_TOLERANCE = 1e-4
+
+
+def export_model(run: dict[str, Any], step: int, model: str) -> None:
+    resolved = ResolvedRun(**run)
+    folder = RunFolder(Path(resolved.folder))
+    checkpoint = _sound(folder, step)
+    folder.keep_mark(step).touch()
+    if resolved.settings.checkpoint.export_best:
+        if not (best := read_record(checkpoint / CHECKPOINT_RECORD)["progress"]["best"]):
+            raise UserError(
+                f"{resolved.name} was trained to step {step} without checkpoint.keep_best, so none is best."
+            )
+        step = best["step"]
+        checkpoint = _sound(folder, step)
+
+    objective = objective_of(resolved)
+    trained = objective.build_model().eval()
+    load_weights(trained, checkpoint)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(resolved.tokenizer)
+    if objective.vocabulary.adds_mask:
+        tokenizer.add_special_tokens({"mask_token": ADDED_MASK})
+    tokenizer.model_max_length = min(
+        tokenizer.model_max_length, getattr(trained.config, "max_position_embeddings", 10**6)
+    )
+    with atomic_folder(Path(model)) as partial:
+        trained.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+        checks = {
+            "sentences": check_ids(objective, partial),
+            "logit_difference": check_logits(objective, trained, partial),
+        }
+        facts = provenance(resolved, step, read_record(checkpoint / CHECKPOINT_RECORD)["progress"]["tokens"], checks)
+        write_record(partial / EXPORT_RECORD, facts)
+        (partial / "README.md").write_text(model_card(objective, trained, facts), encoding="utf-8")
+    log.info(
+        "Exported step %d of %s. Stock Transformers gives the same ids on %d sentences, and logits within %.1e.",
+        *(step, resolved.name, checks["sentences"], checks["logit_difference"]),
+    )
+
+
+def _sound(folder: RunFolder, step: int) -> Path:
+    checkpoint = folder.checkpoint(step)
+    if not checkpoint.exists():
+        raise UserError(f"{checkpoint} is needed for the export, but is gone.")
+    if damage := find_damage(checkpoint):
+        moved = set_aside(checkpoint).name
+        raise UserError(
+            f"{checkpoint} is damaged: {damage}. It is now {moved}. Run the same command to go on without it."
+        )
+    return checkpoint
+
+
+def check_ids(objective: Objective, folder: Path) -> int:
+    """Compare the exported tokenizer with the ids that are really in the shards. Gives the number of sentences."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    vocabulary, checked = objective.vocabulary, 0
+    if objective.needs_mask and tokenizer.mask_token_id != vocabulary.mask:
+        raise UserError("The export failed its check: the tokenizer's mask token has another id than in training.")
+    for dataset in objective.run.datasets.values():
+        splits = read_record(Path(dataset))["splits"]
+        shard = Path(next(shard["path"] for split in SPLITS for shard in splits[split]))
+        if not text_part(shard.name).exists():  # users may delete the text once it is in shards
+            continue
+        group = Part(shard.name).group(0)
+        for role in group.keys() & TEXT_ROLES:
+            tokens, position = Indexed(shard / role).tokens, 0
+            sentences = [sentence for document in group[role] for sentence in document][:_SENTENCES_TO_CHECK]
+            for sentence, length in zip(sentences, map(len, vocabulary.encode(sentences)), strict=True):
+                stored, position = tokens[position : position + length].tolist(), position + length
+                # A stock tokenizer takes the spelling of a special token for that token. Shards do not.
+                if any(special in sentence for special in (*vocabulary.special_tokens.values(), ADDED_MASK)):
+                    continue
+                if tokenizer(sentence, verbose=False)["input_ids"] != [*vocabulary.prefix, *stored, *vocabulary.suffix]:
+                    raise UserError(
+                        f"The export failed its check: its tokenizer and the shards differ on {sentence!r}."
+                    )
+                checked += 1
+    return checked
+
+
+@torch.no_grad()
+def check_logits(objective: Objective, trained: Any, folder: Path) -> float:
+    """Compare the stock class, loaded from the folder, with the trainer's own route. Gives the largest difference."""
+    stock, report = objective.auto_class.from_pretrained(folder, output_loading_info=True)
+    sample = Sample.of(next(iter(objective.run.datasets.values())), "train", 2)
+    examples = [objective.example(sample.draw(slot)) for slot in range(len(sample))]
+    batch = objective.batches(examples, Shape(2**31, objective.max_length, 8))[0]
+    objective.speed_up(trained)
+    expected = objective.logits(trained, batch)
+    difference = float((objective.stock_logits(stock, batch) - expected).abs().max())
+    if report["missing_keys"] or not difference <= _LOGIT_TOLERANCE * max(1.0, float(expected.abs().max())):
+        missing = f" Missing weights: {sorted(report['missing_keys'])}." if report["missing_keys"] else ""
+        raise UserError(
+            f"The export failed its check: its logits differ from the trainer's by {difference:.3g}.{missing}"
+        )
+    return difference

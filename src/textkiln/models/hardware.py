@@ -1,0 +1,65 @@
+"""The choices that depend on the device: precision, compiling, and the size of a micro-batch."""
+
+import importlib.util
+import logging
+import os
+import shutil
+from typing import Any
+
+import torch
+
+from textkiln.config.run import Performance
+from textkiln.models.loading import layers_of
+from textkiln.stream.batching import Shape
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_TOKENS = 2048
+_MOST_GPU_TOKENS = 2**16
+# Bytes of 16-bit activations per token, layer and unit of width. BART-base takes 57.
+_ACTIVATION_BYTES = 64
+# Bytes per parameter: master weight, gradient and two moments in fp32, and a 16-bit copy.
+_STATE_BYTES = 18
+
+
+def compute_dtype(performance: Performance, device: torch.device) -> torch.dtype:
+    if performance.precision != "auto":
+        return _DTYPES[performance.precision]
+    if device.type == "cpu":
+        # Without native instructions, bf16 is many times slower than fp32.
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    log.info("This GPU has no bf16, so fp16 with loss scaling is used.")
+    return torch.float16
+
+
+def should_compile(performance: Performance, device: torch.device) -> bool:
+    if performance.compile is not None or device.type == "cpu":
+        return bool(performance.compile)
+    if not importlib.util.find_spec("triton") or torch.cuda.get_device_capability(device) < (7, 0):
+        log.info("Not compiling: Triton is missing or does not support this GPU.")
+        return False
+    if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
+        log.info("Not compiling: this node has no C compiler, which Triton needs.")
+        return False
+    return True
+
+
+def micro_batch_shape(
+    performance: Performance, model: Any, max_length: int, device: torch.device, dtype: torch.dtype, ranks: int = 1
+) -> Shape:
+    multiple = 1 if device.type == "cpu" else 64 if max_length > 128 else 16
+    if performance.micro_batch_size:
+        return Shape(performance.micro_batch_size * max_length, max_length, multiple)
+    if device.type == "cpu":
+        return Shape(_CPU_TOKENS, max_length, multiple)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    state = _STATE_BYTES * parameters / (ranks if performance.shard_weights else 1)
+    layers = len(layers_of(model))
+    live_layers = 2 + layers / 16 if performance.activation_checkpointing else layers
+    per_token = _ACTIVATION_BYTES * dtype.itemsize / 2 * live_layers * model.get_input_embeddings().embedding_dim
+    # Two thirds of what is left, less the head's chunks: the rest is for the estimate's error and fragmentation.
+    room = (torch.cuda.get_device_properties(device).total_memory - state - 3 * 2**30) * 2 / 3
+    return Shape(int(min(_MOST_GPU_TOKENS, max(max_length, room / per_token))), max_length, multiple)

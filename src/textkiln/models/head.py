@@ -1,0 +1,116 @@
+"""The output layer and its cross-entropy as one operation, so that full logits never exist.
+
+Shapes: N scored positions, D width, V vocabulary.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Logits per chunk: what fits a CPU's cache, and what keeps a GPU busy.
+_CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**28}
+_ALIGNMENT = 128
+
+
+class TokenScores(NamedTuple):
+    """Sums over positions. Only `loss` has a gradient, smoothing and weights; `correct` is 0 in training."""
+
+    loss: Tensor
+    nll: Tensor
+    correct: Tensor
+
+
+def _score_chunk(
+    logits: Tensor, targets: Tensor, weights: Tensor, smoothing: float, size: int, with_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss, the summed negative log-likelihood, and the loss's gradient or else the number of hits."""
+    log_p = logits.float().log_softmax(-1)
+    nll = -log_p.gather(1, targets[:, None])[:, 0]
+    loss = (1 - smoothing) * nll - smoothing * log_p[:, :size].mean(1) if smoothing else nll
+    if not with_gradient:
+        return (loss * weights).sum(), nll.sum(), (log_p.argmax(1) == targets).sum()
+    gradient = log_p.exp_()
+    if torch.compiler.is_compiling():  # fuses into one kernel, which a scatter would prevent
+        gradient = gradient - (1 - smoothing) * (
+            torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        )
+    else:
+        gradient.scatter_add_(1, targets[:, None], torch.full_like(nll, smoothing - 1)[:, None])
+    if smoothing:
+        gradient -= smoothing / size
+    return (loss * weights).sum(), nll.sum(), gradient.mul_(weights[:, None]).to(logits.dtype)
+
+
+class _Fused(torch.autograd.Function):
+    """Gradients are computed in the forward pass, chunk by chunk, while the chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        matrix: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        weights: Tensor,
+        head: "Head",
+        with_gradient: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        size, device, has_bias = len(matrix), hidden.device, bias is not None
+        if extra := -size % head.alignment:  # matrix products are much slower at an odd size
+            bias = functional.pad(matrix.new_zeros(size) if bias is None else bias, (0, extra), value=-torch.inf)
+            matrix = functional.pad(matrix, (0, 0, 0, extra))
+        loss, nll, correct = (torch.zeros((), device=device) for _ in range(3))
+        if with_gradient:
+            d_hidden = torch.empty_like(hidden)
+            d_matrix = torch.zeros(matrix.shape, device=device)
+            d_bias = torch.zeros(len(matrix), device=device)
+        rows = max(256, _CHUNK_LOGITS[device.type] // len(matrix))
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            logits = functional.linear(hidden[chunk], matrix, bias)
+            scores = head.score_chunk(logits, targets[chunk], weights[chunk], head.smoothing, size, with_gradient)
+            loss += scores[0]
+            nll += scores[1]
+            if not with_gradient:
+                correct += scores[2]
+                continue
+            d_logits = scores[2]
+            torch.mm(d_logits, matrix, out=d_hidden[chunk])
+            if d_logits.dtype == torch.float32:
+                d_matrix.addmm_(d_logits.T, hidden[chunk])
+            else:
+                d_matrix += d_logits.T @ hidden[chunk]
+            if has_bias:
+                d_bias += d_logits.sum(0, dtype=torch.float32)
+        if with_gradient:
+            ctx.save_for_backward(d_hidden, d_matrix[:size], d_bias[:size] if has_bias else None)
+        ctx.mark_non_differentiable(nll, correct)
+        return loss, nll, correct
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        # In fp32: the factor is one over an update's tokens, which fp16 cannot hold.
+        scaled = (None if gradient is None else gradient.float() * d_loss for gradient in ctx.saved_tensors)
+        return *scaled, None, None, None, None
+
+
+class Head:
+    def __init__(self, smoothing: float = 0.0) -> None:
+        self.smoothing = smoothing
+        self.alignment = 1
+        self.score_chunk = _score_chunk
+
+    def compile(self) -> None:
+        self.alignment = _ALIGNMENT
+        self.score_chunk = torch.compile(_score_chunk)
+
+    def __call__(
+        self, hidden: Tensor, matrix: Tensor, bias: Tensor | None, targets: Tensor, weights: Tensor | None = None
+    ) -> TokenScores:
+        """`hidden` is [N, D], `matrix` [V, D], `bias` [V], `targets` and `weights` [N]."""
+        weights = torch.ones(len(targets), device=targets.device) if weights is None else weights
+        bias = None if bias is None else bias.to(matrix.dtype)
+        with_gradient = torch.is_grad_enabled()
+        return TokenScores(*_Fused.apply(hidden.to(matrix.dtype), matrix, bias, targets, weights, self, with_gradient))

@@ -1,0 +1,63 @@
+"""Loading and saving Transformers' models."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from textkiln.errors import UserError
+from textkiln.tokenization.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+WEIGHTS = "model.safetensors"
+
+
+def load_config(folder: str, dropout: float | None) -> Any:
+    """`dropout` sets every kind."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    for key, value in config.to_dict().items():
+        if dropout is not None and ("dropout" in key or key.endswith("pdrop")) and isinstance(value, int | float):
+            setattr(config, key, dropout)
+    return config
+
+
+def load_pretrained(auto_class: Any, folder: str, config: Any, vocabulary: Vocabulary, max_length: int) -> Any:
+    """In fp32, with room for every id. Says which weights the folder lacks, as those start at random."""
+    if max_length > (positions := getattr(config, "max_position_embeddings", max_length)):
+        raise UserError(f"max_length is {max_length}, but the model in init_from has only {positions} positions.")
+    try:
+        model, report = auto_class.from_pretrained(
+            folder, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except ValueError as error:
+        if "Unrecognized configuration class" not in str(error):
+            raise
+        raise UserError(f"init_from gives a {config.model_type} model, which is no {auto_class.__name__}.") from None
+    if fresh := sorted({*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}):
+        log.info(
+            "Not in the initial model, so initialised anew: %s%s", ", ".join(fresh[:6]), ", ..." * (len(fresh) > 6)
+        )
+    if vocabulary.size > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(vocabulary.size)
+    return model
+
+
+@torch.no_grad()
+def load_weights(model: torch.nn.Module, checkpoint: Path) -> None:
+    with safe_open(checkpoint / WEIGHTS, "pt") as saved:
+        for name, parameter in model.named_parameters():
+            parameter.copy_(saved.get_tensor(name))
+
+
+def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The repeated blocks: the units of compiling and sharding."""
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)}
+    outermost = [module for name, module in lists.items() if not any(name.startswith(f"{other}.") for other in lists)]
+    return [layer for module in outermost for layer in module]

@@ -1,0 +1,92 @@
+"""What the loop, the evaluation and the export ask of an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_convert
+
+from textkiln.config.run import ResolvedRun
+from textkiln.models.head import Head
+from textkiln.stream.batching import Shape
+from textkiln.stream.draw import Draw
+from textkiln.tokenization.vocabulary import Vocabulary
+
+Example = dict[str, Any]
+# Tensors; and, on the host, "counts" (what each term is summed over) and "tokens" (real ones).
+Batch = dict[str, Any]
+
+
+class Objective(ABC):
+    terms: tuple[str, ...] = ("loss",)
+    """The loss is the sum of these, each divided by its own count over the whole update."""
+    needs_mask: ClassVar[bool] = False
+
+    def __init__(self, run: ResolvedRun) -> None:
+        self.run, self.max_length = run, run.settings.max_length
+        self.vocabulary = Vocabulary(Path(run.tokenizer), self.needs_mask)
+        self.head = Head()
+
+    @property
+    @abstractmethod
+    def auto_class(self) -> Any:
+        """The Transformers class that loads the export."""
+
+    @abstractmethod
+    def build_model(self) -> Any:
+        """With its initial weights, drawn from torch's global generator."""
+
+    def speed_up(self, model: Any) -> None:  # noqa: B027 (optional)
+        """Swap in faster layers that compute the same from the same parameters."""
+
+    @abstractmethod
+    def example(self, draw: Draw) -> Example:
+        """A pure function of the draw."""
+
+    def probes(self) -> dict[str, Callable[[Draw], Example]]:
+        """Other ways to make held-out examples. Each is scored as a subset of its own."""
+        return {}
+
+    @abstractmethod
+    def length(self, example: Example) -> int: ...
+
+    @abstractmethod
+    def collate(self, examples: Sequence[Example], shape: Shape) -> Batch: ...
+
+    @abstractmethod
+    def sums(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        """Each term's summed loss, and whatever else `metrics` needs."""
+
+    @abstractmethod
+    def metrics(self, sums: dict[str, np.ndarray], counts: dict[str, float]) -> dict[str, float]: ...
+
+    @abstractmethod
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        """By the route that training takes."""
+
+    @abstractmethod
+    def stock_logits(self, model: Any, batch: Batch) -> Tensor:
+        """The same by the model's public interface."""
+
+    @abstractmethod
+    def show(self, model: Any, example: Example) -> dict[str, str]:
+        """The example and the model's answer, for people to read."""
+
+    def batches(self, examples: Sequence[Example], shape: Shape) -> list[Batch]:
+        groups = shape.cut([self.length(example) for example in examples])
+        return [default_convert(self.collate([examples[index] for index in group], shape)) for group in groups]
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return {
+        key: value.to(device, non_blocking=True) if isinstance(value, Tensor) else value for key, value in batch.items()
+    }
+
+
+def mask_or_none(real: np.ndarray) -> np.ndarray | None:
+    """Attention is faster without a mask."""
+    return None if real.all() else real

@@ -1,0 +1,156 @@
+"""What the rule files call: the plan, in the terms of Snakemake's inputs, resources and handlers."""
+
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from textkiln import store
+from textkiln.cluster import sbatch, slurm
+from textkiln.cluster.jobs import Job, start_logging
+from textkiln.cluster.supervise import cancelled
+from textkiln.config.project import Project, load_project
+from textkiln.config.resources import Placement, Resources
+from textkiln.errors import UserError
+from textkiln.files import read_record, write_text
+from textkiln.planning.plan import STAGES, Plan
+
+log = logging.getLogger(__name__)
+
+_OWN_CONFIG = Path("config/config.yaml")
+
+
+class Bridge:
+    """Only the controller has a configuration and a plan. A cluster job parses the same rules, but has just its orders."""
+
+    def __init__(self, workflow: Any, home: str) -> None:
+        self._workflow, self._home = workflow, Path(home)
+        self._project: Project | None = None
+        self._checked: set[tuple[Job, int]] = set()
+        if not workflow.is_main_process:
+            return
+        start_logging()
+        if any(character.isspace() for character in sys.executable):
+            sys.exit(f"Error: Snakemake cannot start jobs with a Python whose path has a space: {sys.executable}")
+        settings = workflow.config_settings
+        default = _OWN_CONFIG if _OWN_CONFIG.exists() else self._home / _OWN_CONFIG
+        paths = [Path(os.path.relpath(path)) for path in settings.configfiles or [default]]
+        try:
+            self._project = load_project(paths, settings.config)
+        except UserError as error:
+            sys.exit(f"Error: {error}")
+        settings.configfiles = []  # or each job would read them again, and fail on a later typo
+
+    @cached_property
+    def _plan(self) -> Plan:
+        """Made on first use, as Snakemake knows its executor only after it has parsed the rules."""
+        assert self._project
+        workflow = self._workflow
+        on_slurm = workflow.non_local_exec
+        if on_slurm:
+            from textkiln.cluster.plugin import recognise_all_endings
+
+            recognise_all_endings()
+        cores = 1 if on_slurm else workflow.resource_settings.cores or 1
+        return Plan(self._project, on_slurm, cores, workflow.dryrun)
+
+    @property
+    def run_targets(self) -> list[tuple[str, str]]:
+        runs = self._project.runs if self._project else ()
+        return [(stage, run) for run in runs for stage in (*STAGES[2:-1], "pilot")]
+
+    def target(self, stage: str, run: str | None = None) -> Callable[[Any], list[str]]:
+        def tickets(_: Any) -> list[str]:
+            try:
+                return [str(job.ticket) for job in self._plan.target(stage, run)] if self._project else []
+            except UserError as error:
+                sys.exit(f"Error: {error}")
+
+        return tickets
+
+    def needs(self, rule: str) -> Callable[[Any], list[str]]:
+        return lambda w: [str(job.ticket) for job in self._plan.needs(Job(rule, w.job))] if self._project else []
+
+    @staticmethod
+    def ticket(rule: str) -> str:
+        return str(Job(rule, "{job}").ticket)
+
+    @staticmethod
+    def log(rule: str) -> str:
+        return str(Job(rule, "{job}").log)
+
+    def command(self, script: str) -> Callable[[Any], list[str]]:
+        def words(_: Any) -> list[str]:
+            python = [sys.executable]
+            if any(method.name == "CONDA" for method in self._workflow.deployment_settings.deployment_method):
+                python = ["env", f"PYTHONPATH={Path(__file__).parents[2]}", "python"]
+            return [*python, "-P", str(self._home / "workflow_scripts" / script)]
+
+        return words
+
+    def _placement(self) -> Placement:
+        return self._project.site.placement() if self._project else Placement()
+
+    def placement(self) -> dict[str, Any]:
+        """The resources of a CPU job, besides the sizes that the profile gives."""
+        return {key: value for key, value in sbatch.placement_request(self._placement()).items() if value is not None}
+
+    def _resources(self, job: Job) -> Resources:
+        orders = self._plan.ledger.entries[job].orders if self._project else read_record(job.orders)
+        return Resources(**orders["resources"])
+
+    def allocation(self, rule: str) -> dict[str, Callable[..., Any]]:
+        """The resources of a job with ranks."""
+
+        def resource(key: str) -> Callable[..., Any]:
+            def value(wildcards: Any, attempt: int) -> Any:
+                job = Job(rule, wildcards.job)
+                if attempt > 1 and self._project and self._is_halted(job, attempt):
+                    return sbatch.token_request(self._placement()).get(key)
+                return sbatch.ranks_request(self._resources(job))[key]
+
+            return value
+
+        return {key: resource(key) for key in sbatch.RANK_KEYS}
+
+    def _is_halted(self, job: Job, attempt: int) -> bool:
+        """Snakemake retries a cancelled job like any other. Only here, before the retry, can the two be told apart."""
+        if self._workflow.non_local_exec and (job, attempt) not in self._checked:
+            self._checked.add((job, attempt))
+            for earlier in slurm.jobs_here():
+                if earlier.comment == job.slurm_comment and earlier.state == "CANCELLED":
+                    write_text(job.halt, cancelled(earlier))
+        return job.halt.exists()
+
+    def local_cores(self, _: Any) -> int:
+        """Outside Slurm, a job with ranks has the machine to itself."""
+        return self._plan.runs.cores if self._project else 1
+
+    def on_success(self) -> None:
+        for path in store.JOBS.glob(f"*/*+{self._plan.ledger.stamp}.*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        rules = {job.rule for job in self._plan.ledger.entries}
+        for name in self._plan.project.runs if rules & {"export_model", "write_report"} else ():
+            if (model := store.RESULTS / "runs" / name / "model").exists():
+                log.info("Model:  %s", model)
+        if "write_report" in rules:
+            log.info("Scores: %s\nReport: %s", store.SCORES, store.REPORT)
+        for job, entry in self._plan.ledger.entries.items():
+            if job.rule == "pilot_run":
+                log.info("%s", Path(entry.orders["result"]).with_suffix(".txt").read_text(encoding="utf-8"))
+
+    def on_error(self) -> None:
+        """Report on what there is, and repeat each cause where the user will see it: at the end."""
+        failed = [job for job in self._plan.ledger.entries if job.failure.exists() and not job.ticket.exists()]
+        orders = self._plan.report_orders()
+        if any(Path(path).exists() for run in orders["runs"] for path in run["scores"]) and self._plan.wants_report:
+            from textkiln.reporting.build import write_report
+
+            write_report(**orders | {"key": "incomplete"})
+            log.info("Report on the runs so far: %s", store.REPORT)
+        for job in failed:
+            log.error("\nError: %s\n(log: %s)", job.failure.read_text(encoding="utf-8"), job.log)

@@ -1,0 +1,200 @@
+"""Planning the stages before training: corpora, tokenizers, pretrained models, shards."""
+
+import itertools
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from textkiln import store
+from textkiln.cluster.jobs import Job
+from textkiln.config.data import Corpus, PretrainedTokenizer, Split, TrainedTokenizer
+from textkiln.config.project import Project
+from textkiln.config.run import Run
+from textkiln.corpus.readers import read_rows
+from textkiln.corpus.sources import RawFile, find_files
+from textkiln.errors import UserError
+from textkiln.files import digest, read_record
+from textkiln.planning.ledger import Ledger, Pending, remembered
+from textkiln.store import STAGE_VERSIONS, STORE, TOKENIZER_RECORD
+
+T = TypeVar("T")
+
+MOST_JOBS_PER_STAGE = 64
+_ROWS_TO_PEEK_AT = 20
+
+
+class Stored(NamedTuple):
+    path: Path
+    record: dict[str, Any]
+
+
+def buckets(sizes: dict[T, int], per_job: int) -> list[list[T]]:
+    """Divide work evenly, over as many jobs as it fills."""
+    count = min(MOST_JOBS_PER_STAGE, len(sizes), -(-sum(sizes.values()) // per_job) or 1)
+    groups: list[list[T]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for item in sorted(sizes, key=lambda item: -sizes[item]):
+        lightest = loads.index(min(loads))
+        groups[lightest].append(item)
+        loads[lightest] += sizes[item]
+    return groups
+
+
+def _stamp(path: Path) -> list[Any]:
+    """Size and time, which only decide whether a file is read again. What follows depends on its content."""
+    status = path.stat()
+    return [str(path), status.st_size, status.st_mtime_ns]
+
+
+def _location(name: str) -> list[Any]:
+    """What identifies a local file or folder, or a Hub name."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return [_stamp(file) for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()]
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.suffix in (".txt", ".json"):
+        raise UserError(f"There is no file or folder '{name}' (looked from {Path.cwd()}).")
+    return [name]
+
+
+def _check_first_rows(file: RawFile, corpus: Corpus) -> None:
+    """A wrong column or format shows at once, so it need not wait for a job."""
+    rows = list(itertools.islice(read_rows(file, corpus), _ROWS_TO_PEEK_AT))
+    if rows and all(row.problem for row in rows):
+        raise UserError(f"{file.path}, line {rows[0].line}: {rows[0].problem}.")
+
+
+class DataPlanner:
+    def __init__(self, project: Project, ledger: Ledger) -> None:
+        self.project, self.ledger = project, ledger
+        # Fixed for the controller's life, so that files that change meanwhile do not change the plan.
+        self._files: dict[str, dict[Path, RawFile]] = {}
+        self._locations: dict[str, list[Any]] = {}
+        self._buckets: dict[Hashable, list[list[Any]]] = {}
+
+    def _records(self, name: str) -> dict[Path, RawFile]:
+        if name not in self._files:
+            corpus = self.project.corpora[name]
+            settings = [STAGE_VERSIONS["corpus"], corpus.identity(exclude={"files"})]
+            files = find_files(name, corpus)
+            self._files[name] = {
+                STORE / "files" / f"{digest([settings, file, _stamp(Path(file.path))])}.json": file for file in files
+            }
+        return self._files[name]
+
+    @remembered
+    def corpus(self, name: str) -> Stored:
+        corpus, records = self.project.corpora[name], self._records(name)
+        manifest = STORE / "corpora" / f"{digest(list(map(str, records)))}.json"
+        if not manifest.exists():
+            if manifest not in self._buckets:
+                unread = {
+                    record: Path(file.path).stat().st_size for record, file in records.items() if not record.exists()
+                }
+                for record in unread:
+                    _check_first_rows(records[record], corpus)
+                self._buckets[manifest] = buckets(unread, corpus.shard_size)
+            reading = []
+            for index, bucket in enumerate(self._buckets[manifest]):
+                orders = {"corpus": corpus.identity(), "files": {str(record): records[record] for record in bucket}}
+                reading += self.ledger.want("read_files", (manifest, index), name, orders)
+            orders = {"name": name, "records": list(map(str, records)), "manifest": str(manifest)}
+            self.ledger.await_file(manifest, "gather_corpus", name, orders, reading)
+        return Stored(manifest, read_record(manifest))
+
+    def corpora(self, names: list[str]) -> dict[str, Stored]:
+        """All of them, with documents to train on."""
+        found, waiting = {}, []
+        for name in names:
+            try:
+                found[name] = self.corpus(name)
+                self._require_split(name, found[name].record, "train")
+            except Pending as pending:
+                waiting += pending.jobs
+        if waiting:
+            raise Pending(waiting)
+        return found
+
+    def _require_split(self, name: str, manifest: dict[str, Any], split: str) -> None:
+        if manifest["documents"][split]:
+            return
+        if not manifest["kept"]:
+            raise UserError(f"corpora.{name} has no documents: {manifest['read']} rows were read, and none holds text.")
+        counts = ", ".join(f"{count} {split}" for split, count in manifest["documents"].items())
+        advice = "Check `split` and the files' names" if split == "train" else f"Raise split.{split}, or set it to 0"
+        raise UserError(f"corpora.{name}: the {split} split is empty (documents: {counts}). {advice}.")
+
+    def require_held_out(self, name: str) -> None:
+        """A share that was asked for must not come out empty. Files that name their splits may lack some."""
+        corpus = self.project.corpora[name]
+        if corpus.split or any(file.split is None for file in self._records(name).values()):
+            for split, share in (corpus.split or Split()).model_dump().items():
+                if share:
+                    self._require_split(name, self.corpus(name).record, split)
+
+    def _located(self, name: str) -> list[Any]:
+        if name not in self._locations:
+            self._locations[name] = _location(name)
+        return self._locations[name]
+
+    @remembered
+    def tokenizer(self, name: str) -> Stored:
+        settings = self.project.tokenizers[name]
+        if isinstance(settings, PretrainedTokenizer):
+            return self.fetched_tokenizer(name, settings)
+        method = [STAGE_VERSIONS["tokenizer"], settings.identity(exclude={"corpora", "frozen"})]
+        folder = STORE / "tokenizers" / digest([method[1], "frozen", name])
+        if not (settings.frozen and folder.exists()):
+            corpora = self.corpora(settings.corpora)
+            if not settings.frozen:
+                folder = (
+                    STORE
+                    / "tokenizers"
+                    / digest([method, sorted(c.record["digests"]["train"] for c in corpora.values())])
+                )
+            manifests = {corpus: str(stored.path) for corpus, stored in corpora.items()}
+            orders = {"name": name, "tokenizer": settings.identity(), "manifests": manifests, "folder": str(folder)}
+            self.ledger.await_file(folder, "train_tokenizer", name, orders | {"adopt": self._to_adopt(name, settings)})
+        return Stored(folder, read_record(folder / TOKENIZER_RECORD))
+
+    @staticmethod
+    def _to_adopt(name: str, settings: TrainedTokenizer) -> str | None:
+        """Freezing a tokenizer keeps the one in use, even if its corpora change in the same edit."""
+        current = store.RESULTS / "tokenizers" / name
+        if not settings.frozen or not current.exists():
+            return None
+        same = read_record(current / TOKENIZER_RECORD)["settings"] == settings.identity(exclude={"corpora", "frozen"})
+        return str(STORE / "tokenizers" / current.readlink().name) if same else None
+
+    def fetched_tokenizer(self, label: str, settings: PretrainedTokenizer) -> Stored:
+        identity = [STAGE_VERSIONS["tokenizer"], settings.identity(), self._located(settings.pretrained)]
+        folder = STORE / "tokenizers" / digest(identity)
+        self.ledger.await_file(
+            folder, "fetch_tokenizer", label, {"tokenizer": settings.identity(), "folder": str(folder)}
+        )
+        return Stored(folder, read_record(folder / TOKENIZER_RECORD))
+
+    def fetched_model(self, label: str, name: str) -> Stored:
+        folder = STORE / "pretrained" / digest(self._located(name))
+        self.ledger.await_file(folder, "fetch_model", label, {"name": name, "folder": str(folder)})
+        return Stored(folder, read_record(folder / store.PRETRAINED_RECORD))
+
+    def dataset(self, name: str, tokenizer: Stored, run: Run) -> tuple[Path, list[Job]]:
+        """The list of a corpus's examples as a run divides them, and the job that makes it."""
+        corpus, ids = self.corpus(name), tokenizer.record["digest"]
+        role, layout = run.objective.roles[0], run.objective.layout(run.max_length)
+        versions = [STAGE_VERSIONS["shards"], STAGE_VERSIONS["examples"]]
+        path = STORE / "datasets" / f"{digest([versions, corpus.record['digests'], ids, role, layout])}.json"
+        if (key := (corpus.path, ids)) not in self._buckets:
+            parts = {part["digest"]: part["bytes"] for part in corpus.record["parts"]}
+            missing = {part: size for part, size in parts.items() if not store.shard(ids, part).exists()}
+            self._buckets[key] = buckets(missing, self.project.corpora[name].shard_size)
+        encoding = []
+        for index, bucket in enumerate(self._buckets[key]):
+            encoding += self.ledger.want(
+                "encode_shards", (key, index), name, {"tokenizer": str(tokenizer.path), "parts": bucket}
+            )
+        orders = {"name": name, "manifest": str(corpus.path), "tokenizer": str(tokenizer.path), "role": role}
+        orders |= {"layout": layout, "dataset": str(path)}
+        return path, self.ledger.want(
+            "index_examples", path, name, orders, encoding, done=path.exists() and not encoding
+        )

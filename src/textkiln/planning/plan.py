@@ -1,0 +1,147 @@
+"""The plan: for each target, the jobs that are still to do, as far as they can be known."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from textkiln import store
+from textkiln.cluster.jobs import Job
+from textkiln.config.project import Project, reference
+from textkiln.errors import UserError
+from textkiln.files import digest, read_record
+from textkiln.planning.data import DataPlanner
+from textkiln.planning.ledger import Ledger, Pending
+from textkiln.planning.resolve import Resolver
+from textkiln.planning.runs import RunPlanner
+
+# Each includes those before it.
+STAGES = ("corpus", "tokenizer", "shards", "train", "export", "evaluate", "report")
+# The rules after which more can be planned. They are Snakemake checkpoints.
+REPLANNING_RULES = {
+    *("gather_corpus", "train_tokenizer", "fetch_tokenizer", "fetch_model", "index_examples"),
+    *("train_run", "await_job"),
+}
+_REPORT_STAMP = store.STORE / "report.json"
+
+Target = tuple[str, str | None]
+
+
+class Plan:
+    def __init__(self, project: Project, on_slurm: bool, cores: int, dry_run: bool) -> None:
+        self.project, self.ledger, self._dry_run = project, Ledger(dry_run), dry_run
+        self.data = DataPlanner(project, self.ledger)
+        self.resolver = Resolver(self.data)
+        self.runs = RunPlanner(self.resolver, on_slurm, cores)
+        # A job stays with its target once it is planned: Snakemake must not lose sight of one that is running.
+        self._targets: dict[Target, dict[Job, None]] = {}
+        self._finished: set[Job] = set()
+        self._incomplete = False
+
+    def target(self, stage: str, run: str | None = None) -> list[Job]:
+        """Raises UserError for what is wrong from the start. What shows only later becomes a job that fails."""
+        self._refresh()
+        if (stage, run) not in self._targets:
+            self._targets[stage, run] = {}
+            self._plan(stage, run)
+        return list(self._targets[stage, run])
+
+    @property
+    def wants_report(self) -> bool:
+        return ("report", None) in self._targets
+
+    def needs(self, job: Job) -> list[Job]:
+        self._refresh()
+        return self.ledger.entries[job].needs
+
+    def _refresh(self) -> None:
+        waiting = (job for job in self.ledger.entries if job.rule in REPLANNING_RULES and job not in self._finished)
+        if finished := {job for job in waiting if job.ticket.exists()}:
+            self._finished |= finished
+            self.ledger.answers.clear()
+            for target in self._targets:
+                self._plan(*target)
+
+    def _plan(self, stage: str, only: str | None) -> None:
+        self._incomplete = False
+        jobs = [job for label, step in self._steps(stage, only) for job in self._attempt(label, step)]
+        if stage == "report" and not self._incomplete:
+            orders = self.report_orders()
+            shown = store.REPORT.exists() and store.SCORES.exists() and _REPORT_STAMP.exists()
+            current = shown and not jobs and read_record(_REPORT_STAMP)["key"] == orders["key"]
+            jobs += self.ledger.want("write_report", "report", "report", orders, jobs, done=current)
+        if self._incomplete and self._dry_run and stage not in STAGES[:1]:
+            self.ledger.tell("This list stops early: later jobs are planned from what these find in the data.")
+        self._targets[stage, only] |= dict.fromkeys(self.ledger.with_needs(jobs))
+
+    def _attempt(self, label: str, step: Callable[[], list[Job]]) -> list[Job]:
+        try:
+            return step()
+        except Pending as pending:
+            self._incomplete = True
+            return pending.jobs
+        except UserError as error:
+            if not self._finished:
+                raise
+            self._incomplete = True
+            return self.ledger.refuse(label, str(error))
+
+    def _lineage(self, name: str) -> list[str]:
+        run = self.project.runs[name]
+        parent = reference(run.continue_from or run.init_from or "")[0]
+        return [*(self._lineage(parent) if parent in self.project.runs else []), name]
+
+    def _steps(self, stage: str, only: str | None) -> Iterable[tuple[str, Callable[[], list[Job]]]]:
+        """Early stages are asked for in their own right, so that they proceed while a run waits for something else."""
+        project, depth = self.project, STAGES.index("shards" if stage == "pilot" else stage)
+        involved = self._lineage(only) if only else list(project.runs)
+        corpora = [c for c in project.corpora if not only or any(c in project.runs[run].data for run in involved)]
+        tokenizers = [
+            t for t in project.tokenizers if not only or any(t == project.runs[run].tokenizer for run in involved)
+        ]
+        for name in corpora:
+            yield name, partial(self._corpus, name)
+        for name in tokenizers if depth >= 1 else ():
+            yield name, partial(self._tokenizer, name)
+        for name in involved if depth >= 1 else ():
+            yield name, partial(self._shards if depth >= 2 else self._run_tokenizer, name)
+        for name in [only] if only else involved:
+            if stage == "pilot":
+                yield name, partial(self.runs.pilot, name)
+            elif depth >= 3:
+                yield name, partial(self._run, name, stage)
+
+    def _corpus(self, name: str) -> list[Job]:
+        return self.ledger.link(name, {store.RESULTS / "corpora" / f"{name}.json": self.data.corpus(name).path})
+
+    def _tokenizer(self, name: str) -> list[Job]:
+        return self.ledger.link(name, {store.RESULTS / "tokenizers" / name: self.data.tokenizer(name).path})
+
+    def _run_tokenizer(self, name: str) -> list[Job]:
+        self.resolver.tokenizer(name)
+        return []
+
+    def _shards(self, name: str) -> list[Job]:
+        return self.resolver.datasets(name)[1]
+
+    def _run(self, name: str, stage: str) -> list[Job]:
+        runs, jobs = self.runs, self.runs.links(name)
+        for step in runs.milestones(name):
+            jobs += runs.train(name, step) if stage == "train" else runs.export(name, step)
+            jobs += runs.evaluate(name, step) if stage in ("evaluate", "report") else []
+        return jobs
+
+    def report_orders(self) -> dict[str, Any]:
+        """Of the runs and corpora that are known by now."""
+        runs, corpora = [], {}
+        for name in self.project.runs:
+            with suppress(Pending, UserError):
+                run = self.runs.run(name)
+                facts = run.model_dump(include={"name", "folder", "steps", "fingerprint", "datasets"})
+                scores = [str(self.runs.scores(name, step)) for step in self.runs.milestones(name)]
+                runs.append(facts | {"recipe": run.settings.recipe, "scores": scores})
+        for name in self.project.corpora:
+            with suppress(Pending, UserError):
+                corpora[name] = str(self.data.corpus(name).path)
+        key = digest([store.STAGE_VERSIONS["report"], runs, corpora])
+        return {"runs": runs, "corpora": corpora, "stamp": str(_REPORT_STAMP), "key": key}

@@ -1,0 +1,192 @@
+"""Resolving a run: looking up its data, tokenizer and starting point, and giving it its fingerprint."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from textkiln import store
+from textkiln.cluster.jobs import Job
+from textkiln.config.data import PretrainedTokenizer
+from textkiln.config.project import reference
+from textkiln.config.run import FINGERPRINTED, ResolvedRun, Run
+from textkiln.config.schedule import check_length, unfinished_schedule
+from textkiln.errors import UserError
+from textkiln.files import digest, read_record
+from textkiln.planning.data import DataPlanner, Stored
+from textkiln.planning.ledger import Pending, remembered
+from textkiln.store import RunFolder
+
+
+class Parent(NamedTuple):
+    name: str
+    step: int
+    whole_state: bool
+    """Whether the child needs the checkpoint, and not the exported model."""
+
+
+class Resolved(NamedTuple):
+    run: ResolvedRun
+    data_jobs: list[Job]
+    parent: Parent | None
+
+
+class Resolver:
+    def __init__(self, data: DataPlanner) -> None:
+        self.data, self.project, self.ledger = data, data.project, data.ledger
+
+    def _parent_name(self, run: Run) -> str | None:
+        name = reference(run.continue_from or run.init_from or "")[0]
+        return name if name in self.project.runs else None
+
+    @remembered
+    def tokenizer(self, name: str) -> Stored:
+        run = self.project.runs[name]
+        if parent := self._parent_name(run):
+            return self.tokenizer(parent)
+        if run.init_from:
+            self.data.fetched_model(name, run.init_from)  # first, as it explains a wrong name best
+            return self.data.fetched_tokenizer(name, PretrainedTokenizer(pretrained=run.init_from))
+        assert run.tokenizer
+        return self.data.tokenizer(run.tokenizer)
+
+    @remembered
+    def datasets(self, name: str) -> tuple[dict[str, Path], list[Job]]:
+        """In the order of their content, so that neither the corpora's names nor their order in the file matter."""
+        run = self.project.runs[name]
+        corpora = self.data.corpora(list(run.data))
+        for corpus in corpora:
+            self.data.require_held_out(corpus)
+        tokenizer = self.tokenizer(name)
+        in_order = sorted(
+            corpora, key=lambda corpus: (corpora[corpus].record["digests"]["train"], run.data[corpus] or 0)
+        )
+        planned = {corpus: self.data.dataset(corpus, tokenizer, run) for corpus in in_order}
+        return {corpus: path for corpus, (path, _) in planned.items()}, [
+            job for _, jobs in planned.values() for job in jobs
+        ]
+
+    @remembered
+    def resolve(self, name: str) -> Resolved:
+        settings = self.project.runs[name]
+        datasets, data_jobs = self.datasets(name)
+        steps = settings.steps or self._steps_of_epochs(settings, datasets, data_jobs)
+        parent, start, start_identity = self._start(name, settings)
+
+        decay_steps = settings.schedule.decay_steps
+        if parent and parent.whole_state:
+            decay_steps = decay_steps or self.resolve(parent.name).run.settings.schedule.decay_steps
+            if steps <= parent.step:
+                raise UserError(
+                    f"runs.{name}: steps counts from the start of {parent.name}, so it must exceed {parent.step}."
+                )
+            if settings.skip_steps and settings.skip_steps[0] <= parent.step:
+                raise UserError(
+                    f"runs.{name}: skip_steps must begin after step {parent.step}, where the branch starts."
+                )
+        schedule = settings.schedule.model_copy(
+            update={"decay_steps": (decay_steps or steps) if settings.schedule.decays else None}
+        )
+        settings = settings.model_copy(update={"schedule": schedule})
+        try:
+            check_length(settings, steps, start.get("origin_step", 0))
+        except ValueError as error:
+            raise UserError(f"runs.{name}: {error}.") from None
+
+        identity = settings.identity(include=FINGERPRINTED) | start_identity
+        if settings.init_from:
+            identity["model"] = settings.model.identity(include={"dropout"})
+        if schedule.cooldown_steps:
+            identity["cooldown_end"] = steps
+        identity |= {
+            "data": self._data_identity(settings, list(datasets)),
+            "tokenizer": self.tokenizer(name).record["digest"],
+            "versions": {stage: store.STAGE_VERSIONS[stage] for stage in ("shards", "examples", "train")},
+        }
+        run = ResolvedRun(
+            name=name,
+            settings=settings,
+            steps=steps,
+            fingerprint=(fingerprint := digest(identity)),
+            fingerprinted=identity,
+            folder=str(store.STORE / "runs" / fingerprint),
+            tokenizer=str(self.tokenizer(name).path),
+            datasets={corpus: str(path) for corpus, path in datasets.items()},
+            **start,
+        )
+        if not Path(run.folder).exists():
+            self._announce(run)
+        return Resolved(run, data_jobs, parent)
+
+    @staticmethod
+    def _steps_of_epochs(settings: Run, datasets: dict[str, Path], data_jobs: list[Job]) -> int:
+        if not all(path.exists() for path in datasets.values()):
+            raise Pending(data_jobs)
+        examples = sum(
+            shard["examples"] for path in datasets.values() for shard in read_record(path)["splits"]["train"]
+        )
+        assert settings.epochs
+        return max(1, math.ceil(round(settings.epochs * examples / settings.batch_size, 9)))
+
+    def _data_identity(self, settings: Run, corpora: list[str]) -> list[dict[str, Any]]:
+        """Only the training text counts: new held-out data is scored again, not trained again."""
+        total = sum(share or 0 for share in settings.data.values()) if len(corpora) > 1 else 0
+        return [
+            {"text": self.data.corpus(corpus).record["digests"]["train"]}
+            | ({"share": round((settings.data[corpus] or 0) / total, 12)} if total else {})
+            for corpus in corpora
+        ]
+
+    def _start(self, name: str, settings: Run) -> tuple[Parent | None, dict[str, Any], dict[str, Any]]:
+        """The parent run, the fields of ResolvedRun that say where to start, and their part of the fingerprint."""
+        if not (parent_name := self._parent_name(settings)):
+            if not settings.init_from:
+                return None, {}, {}
+            fetched = self.data.fetched_model(name, settings.init_from)
+            return None, {"initial_model": str(fetched.path)}, {"init_from": fetched.record["digest"]}
+        parent = self.resolve(parent_name).run
+        folder, asked = RunFolder(Path(parent.folder)), reference(settings.continue_from or settings.init_from or "")[1]
+        step = parent.steps if asked is None else asked
+        if step <= parent.origin_step or (step > parent.steps and not folder.checkpoint(step).exists()):
+            raise UserError(
+                f"runs.{name}: {parent_name} has steps {parent.origin_step + 1} to {parent.steps}, not {step}."
+            )
+        if settings.continue_from:
+            origin = {
+                "origin": str(folder.checkpoint(step)),
+                "origin_step": step,
+                "origin_example": parent.first_example(step + 1),
+            }
+            identity = {"continue_from": f"{parent.fingerprint}@{step}"}
+            return Parent(parent_name, step, True), origin | {"initial_model": parent.initial_model}, identity
+        model = folder.model(step, parent.settings.checkpoint.export_best)
+        return (
+            Parent(parent_name, step, False),
+            {"initial_model": str(model)},
+            {"init_from": f"{parent.fingerprint}@{model.name}"},
+        )
+
+    def _announce(self, run: ResolvedRun) -> None:
+        if remark := unfinished_schedule(run.settings, run.steps):
+            self.ledger.tell(f"Note: {run.name} {remark}.")
+        if (record := store.RESULTS / "runs" / run.name / "run.json").exists():
+            earlier = read_record(record)["run"]
+            changes = "".join(f"\n  {change}" for change in _differences(earlier["fingerprinted"], run.fingerprinted))
+            self.ledger.tell(
+                f"Run {run.name} has changed, so it starts anew. The earlier one stays in {earlier['folder']}, "
+                f"and comes back if you undo this:{changes}"
+            )
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
+    found = []
+    for key in sorted(old.keys() | new.keys()):
+        before, after = old.get(key), new.get(key)
+        if before == after:
+            continue
+        if key in ("data", "tokenizer"):
+            found.append("the training text or its shares" if key == "data" else "the tokenizer")
+        elif isinstance(before or {}, dict) and isinstance(after or {}, dict) and (before or after):
+            found += _differences(before or {}, after or {}, f"{prefix}{key}.")
+        else:
+            found.append(f"{prefix}{key}: {old.get(key, 'default')} -> {new.get(key, 'default')}")
+    return found

@@ -1,0 +1,157 @@
+"""Planning a run's own jobs: training from milestone to milestone, export, evaluation."""
+
+import itertools
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from textkiln import store
+from textkiln.cluster.jobs import Job, training_jobs
+from textkiln.config.project import reference
+from textkiln.config.resources import Resources
+from textkiln.config.run import ResolvedRun
+from textkiln.errors import UserError
+from textkiln.files import digest
+from textkiln.planning.ledger import Pending, remembered
+from textkiln.planning.resolve import Resolver
+from textkiln.store import RunFolder
+
+
+def _folder(run: ResolvedRun) -> RunFolder:
+    return RunFolder(Path(run.folder))
+
+
+def _model(run: ResolvedRun, step: int) -> Path:
+    return _folder(run).model(step, run.settings.checkpoint.export_best)
+
+
+class RunPlanner:
+    def __init__(self, resolver: Resolver, on_slurm: bool, cores: int) -> None:
+        self.resolver, self.project, self.ledger = resolver, resolver.project, resolver.ledger
+        self._on_slurm, self.cores = on_slurm, cores
+
+    def run(self, name: str) -> ResolvedRun:
+        return self.resolver.resolve(name).run
+
+    def milestones(self, name: str) -> list[int]:
+        """The steps to export and score. Once a branch takes over from a diverged run, no more is asked of it."""
+        run = self.run(name)
+        steps = sorted({*run.settings.milestones, run.steps})
+        branched = any(reference(other.continue_from or "")[0] == name for other in self.project.runs.values())
+        if branched and _folder(run).diverged.exists():
+            return [step for step in steps if step <= _folder(run).newest_step()]
+        return steps
+
+    @remembered
+    def _stops(self) -> dict[str, set[int]]:
+        """By fingerprint, the steps that anything needs. Runs that differ only in length are trained as one."""
+        stops: dict[str, set[int]] = defaultdict(set)
+        for name in self.project.runs:
+            with suppress(Pending, UserError):
+                run, _, parent = self.resolver.resolve(name)
+                stops[run.fingerprint].update(self.milestones(name))
+                if parent:
+                    stops[self.run(parent.name).fingerprint].add(parent.step)
+        return stops
+
+    def _orders(self, run: ResolvedRun, resources: Resources) -> dict[str, Any]:
+        return {
+            "run": run.model_dump(mode="json"),
+            "resources": resources.model_dump(mode="json"),
+            "on_slurm": self._on_slurm,
+            "cores": self.cores,
+        }
+
+    def links(self, name: str) -> list[Job]:
+        run = self.run(name)
+        folder, shown = _folder(run), store.RESULTS / "runs" / name
+        links = {
+            shown / path.name: path
+            for path in (folder.record, folder.metrics, folder.log, folder.checkpoints, folder.models)
+        }
+        return self.ledger.link(name, links | {shown / "model": _model(run, run.steps)})
+
+    def _before_first_step(self, name: str) -> list[Job]:
+        run, _, parent = self.resolver.resolve(name)
+        if not parent or (parent.whole_state and _folder(run).saved_steps()):
+            return []
+        return (self.train if parent.whole_state else self.export)(parent.name, parent.step)
+
+    @remembered
+    def train(self, name: str, step: int) -> list[Job]:
+        """What must run until the step's checkpoint exists.
+
+        A job may end short of it and hand over. The rule is a checkpoint, so we are asked again, and plan the next.
+        """
+        run, data_jobs, _ = self.resolver.resolve(name)
+        folder = _folder(run)
+        for turn in itertools.count():
+            job = self.ledger.planned(key := (run.fingerprint, step, turn))
+            if not job or not job.ticket.exists():
+                break
+        if folder.checkpoint(step).exists():
+            return [job] if job else []
+        if not job and folder.newest_step() > step:
+            raise UserError(
+                f"Run {name} is past step {step}, and has no checkpoint of it. "
+                f"It has these: {', '.join(map(str, folder.saved_steps()))}."
+            )
+        if folder.diverged.exists() and not job:
+            return self.ledger.refuse(name, folder.explain_divergence(name))
+
+        earlier = [stop for stop in self._stops()[run.fingerprint] if folder.newest_step() < stop < step]
+        # Also a job that has saved its last step and is not quite over: the run's lock is still its own.
+        needs = (
+            self.train(name, max(earlier))
+            if earlier
+            else [*self._before_first_step(name), *self._still_running(run, step)]
+        )
+        label = f"{name}@{step}"
+        if not job and not earlier and self._on_slurm and (others := self._jobs_of_other_controllers(run)):
+            return self.ledger.want("await_job", key, label, {"name": name, "slurm_jobs": others})
+        orders = self._orders(run, self.project.site.under(run.settings.resources)) | {"until": step}
+        orders["idle_launches"] = str(Job("train_run", f"{run.fingerprint}+{self.ledger.stamp}").file(".idle"))
+        return self.ledger.want("train_run", key, label, orders, [*needs, *data_jobs, *self.links(name)])
+
+    def _still_running(self, run: ResolvedRun, step: int) -> list[Job]:
+        saved = [
+            stop for stop in self._stops()[run.fingerprint] if stop < step and _folder(run).checkpoint(stop).exists()
+        ]
+        return [job for stop in saved for job in self.train(run.name, stop)]
+
+    def _jobs_of_other_controllers(self, run: ResolvedRun) -> list[int]:
+        return [job.id for job in training_jobs(run.folder) if not job.comment.endswith(self.ledger.stamp)]
+
+    @remembered
+    def export(self, name: str, step: int) -> list[Job]:
+        run, data_jobs, _ = self.resolver.resolve(name)
+        model = _model(run, step)
+        needs = [] if model.exists() else [*self.train(name, step), *data_jobs]
+        orders = {"run": run.model_dump(mode="json"), "step": step, "model": str(model)}
+        return self.ledger.want("export_model", model, f"{name}@{step}", orders, needs, done=model.exists())
+
+    def scores(self, name: str, step: int) -> Path:
+        run = self.run(name)
+        digests = [self.resolver.data.corpus(corpus).record["digests"] for corpus in run.datasets]
+        method = [run.settings.validation.examples, run.settings.evaluation.identity(exclude={"resources"})]
+        return _folder(run).scores(
+            step, digest([store.STAGE_VERSIONS["evaluate"], _model(run, step).name, digests, method])
+        )
+
+    def evaluate(self, name: str, step: int) -> list[Job]:
+        run, data_jobs, _ = self.resolver.resolve(name)
+        scores = self.scores(name, step)
+        needs = [] if scores.exists() else [*self.export(name, step), *data_jobs]
+        orders = self._orders(run, self.project.evaluation_resources(run.settings))
+        orders |= {"model": str(_model(run, step)), "scores": str(scores)}
+        return self.ledger.want("evaluate_model", scores, f"{name}@{step}", orders, needs, done=scores.exists())
+
+    def pilot(self, name: str) -> list[Job]:
+        run, data_jobs, parent = self.resolver.resolve(name)
+        if parent and not Path(run.origin or run.initial_model or "").exists():
+            self.ledger.tell(f"No pilot of {name} yet: it starts from {parent.name}, which is not trained.")
+            return []
+        orders = self._orders(run, self.project.site.under(run.settings.resources))
+        result = store.RESULTS / "pilots" / f"{name}.json"
+        return self.ledger.want("pilot_run", result, name, orders | {"result": str(result)}, data_jobs)

@@ -1,0 +1,5 @@
+"""One rank: `python -m textkiln.training results/runs/RUN/run.json`, alone or under torchrun, needs no Snakemake."""
+
+from textkiln.cluster.rank import main
+
+main("textkiln.training.loop")

@@ -1,0 +1,109 @@
+"""Writing, checking and pruning checkpoints.
+
+A checkpoint is whole tensors in safetensors files, so it opens on any layout and any PyTorch, and runs no code.
+"""
+
+import logging
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from textkiln.errors import UserError
+from textkiln.files import PARTIAL, atomic_folder, file_sha256, partial_path, read_record, write_record
+from textkiln.store import CHECKPOINT_RECORD, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    """Other read errors are raised: they may pass, and say nothing about the checkpoint."""
+    try:
+        for name, expected in read_record(checkpoint / CHECKPOINT_RECORD)["sha256"].items():
+            if file_sha256(checkpoint / name) != expected:
+                return f"{name} does not match its checksum"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError):
+        return f"{CHECKPOINT_RECORD} cannot be read"
+    return None
+
+
+def set_aside(checkpoint: Path) -> Path:
+    return checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+
+
+def newest_sound(folder: RunFolder) -> Path | None:
+    """For the run's writer. Sets damaged checkpoints aside, and clears away what a killed writer left."""
+    for leftover in folder.checkpoints.glob(f"{PARTIAL}*"):
+        shutil.rmtree(leftover)
+    for checkpoint in map(folder.checkpoint, reversed(folder.saved_steps())):
+        if not (damage := find_damage(checkpoint)):
+            return checkpoint
+        log.warning(
+            "%s is damaged: %s. It is now %s; going back before it.", checkpoint, damage, set_aside(checkpoint).name
+        )
+    return None
+
+
+def prune(folder: RunFolder, keep_last: int) -> None:
+    steps = folder.saved_steps()
+    kept = {*steps[-keep_last:], *(step for step in steps if folder.keep_mark(step).exists())}
+    # Each kept checkpoint also keeps the one that was best when it was written.
+    for step in list(kept):
+        try:
+            kept.add(
+                (read_record(folder.checkpoint(step) / CHECKPOINT_RECORD)["progress"]["best"] or {}).get("step", step)
+            )
+        except (FileNotFoundError, ValueError, KeyError):
+            log.warning("%s is damaged: its record cannot be read.", folder.checkpoint(step))
+    for checkpoint in (folder.checkpoint(step) for step in steps if step not in kept):
+        # Renamed first, so that a kill leaves no half of a checkpoint under a real name.
+        shutil.rmtree(checkpoint.rename(partial_path(checkpoint)))
+
+
+class Writer:
+    """Writes one checkpoint at a time, in the background."""
+
+    def __init__(self, folder: RunFolder, keep_last: int) -> None:
+        self._folder, self._keep_last = folder, keep_last
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self.seconds = 0.0
+
+    def start(self, step: int, files: dict[str, dict[str, Tensor]], record: dict[str, Any], keep: bool) -> None:
+        self.wait()
+        self._pending = self._thread.submit(self._write, step, files, record, keep)
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, step: int, files: dict[str, dict[str, Tensor]], record: dict[str, Any], keep: bool) -> None:
+        started = time.monotonic()
+        try:
+            with atomic_folder(self._folder.checkpoint(step)) as partial:
+                for name, tensors in files.items():
+                    save_file(tensors, partial / name)
+                checksums = {name: file_sha256(partial / name) for name in files}
+                write_record(partial / CHECKPOINT_RECORD, record | {"sha256": checksums})
+                if keep:
+                    (partial / self._folder.keep_mark(step).name).touch()
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"The checkpoint of step {step} could not be written: {error}. Earlier ones are unharmed. "
+                f"Make room on the disk of {self._folder.path}, and run the same command to go on."
+            ) from None
+        self.seconds = time.monotonic() - started
+        prune(self._folder, self._keep_last)

@@ -1,0 +1,52 @@
+"""The pilot's measurements of the allocation itself: all-reduce bandwidth, and each node's arithmetic."""
+
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from textkiln.cluster.rank import main
+from textkiln.cluster.world import World
+from textkiln.config.run import ResolvedRun
+from textkiln.files import write_record
+from textkiln.models.hardware import compute_dtype
+
+_REPEATS = 7
+
+
+def _median_seconds(action: Callable[[], Any], world: World) -> float:
+    times = []
+    for _ in range(_REPEATS):
+        world.gather([0.0])  # start together
+        began = time.perf_counter()
+        action()
+        if world.device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
+    on_gpu = world.device.type == "cuda"
+    side, buffer = (8192 if on_gpu else 768), torch.zeros(2**26 if on_gpu else 2**21, device=world.device)
+    matrix = torch.randn(side, side, device=world.device).to(compute_dtype(run.settings.performance, world.device))
+    speeds = world.share((socket.gethostname(), 2 * side**3 / _median_seconds(lambda: matrix @ matrix, world) / 1e12))
+    bandwidth = None
+    if world.size > 1:
+        # The bus bandwidth of NCCL's tests, which can be compared with a link's rating.
+        moved = buffer.nbytes * 2 * (world.size - 1) / world.size
+        bandwidth = moved / _median_seconds(lambda: torch.distributed.all_reduce(buffer), world) / 1e9
+    if world.is_first:
+        by_node = {host: min(speed for other, speed in speeds if other == host) for host, _ in speeds}
+        write_record(
+            Path(run.folder, "hardware.json"), {"all_reduce_gb_per_second": bandwidth, "tflops_by_node": by_node}
+        )
+    return True
+
+
+if __name__ == "__main__":
+    main("textkiln.training.hardware_check")

@@ -1,0 +1,60 @@
+"""Preparing this rank's part of each update, ahead of time, in worker processes."""
+
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset
+
+from textkiln.cluster.pulse import STOP_SIGNALS
+from textkiln.cluster.world import World
+from textkiln.objectives.base import Objective
+from textkiln.stream.batching import Shape, deal
+from textkiln.stream.draw import Draw
+from textkiln.stream.order import Order
+
+# "batches", which may be none; and "filler", a batch for a rank that must keep step with others but has nothing left.
+Update = dict[str, Any]
+
+
+class Updates(Dataset[Update]):
+    def __init__(self, objective: Objective, order: Order, shape: Shape, rank: int = 0, ranks: int = 1) -> None:
+        self._objective, self._order, self._shape, self._rank, self._ranks = objective, order, shape, rank, ranks
+
+    def __getitem__(self, step: int) -> Update:
+        objective, examples, settings = self._objective, self._order.examples, self._objective.run.settings
+        start, count = objective.run.first_example(step), settings.batch_size
+        indices = self._order.indices(start, count)
+        lengths = np.minimum(examples.lengths(indices), objective.max_length)
+
+        def make(slot: int) -> Any:
+            return objective.example(Draw(examples, int(indices[slot]), settings.seed, start + slot, slot, count))
+
+        batches = objective.batches(
+            [make(slot) for slot in deal(lengths, self._rank, self._ranks).tolist()], self._shape
+        )
+        if batches and not settings.performance.shard_weights:
+            return {"batches": batches}
+        return {"batches": batches, "filler": objective.batches([make(int(lengths.argmin()))], self._shape)[0]}
+
+
+def _ignore_stop_signals(_: int) -> None:
+    """Slurm may signal every process of a job. A worker that died of it would take its rank along, unsaved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def prefetch(updates: Updates, steps: range, workers: int | None, world: World) -> Iterator[Update]:
+    on_gpu = world.device.type == "cuda"
+    workers = (2 if on_gpu else 1) if workers is None else workers
+    loader = DataLoader(
+        updates,
+        batch_size=None,
+        sampler=steps,
+        num_workers=workers,
+        pin_memory=on_gpu,
+        worker_init_fn=_ignore_stop_signals,
+        multiprocessing_context="fork" if workers else None,
+    )
+    return iter(loader)

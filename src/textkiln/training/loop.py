@@ -1,0 +1,92 @@
+"""The training loop."""
+
+import logging
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from textkiln.cluster.lock import Locked, writer_lock
+from textkiln.cluster.pulse import Phase
+from textkiln.cluster.world import World
+from textkiln.config.run import ResolvedRun
+from textkiln.errors import UserError
+from textkiln.files import write_record
+from textkiln.store import RunFolder
+from textkiln.training.journal import Diverged
+from textkiln.training.loader import prefetch
+from textkiln.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def train(trainer: Trainer, until: int) -> bool:
+    """Train to step `until`, or until told to stop. Says whether the step was reached."""
+    settings, world, pulse, progress = trainer.run.settings, trainer.world, trainer.world.pulse, trainer.progress
+    journal, saving = trainer.journal, settings.checkpoint
+    stop_at = pulse.launch.stop_at if pulse.launch else None
+    steps = range(progress.step + 1, until + 1)
+    updates = prefetch(trainer.updates, steps, settings.performance.loader_workers, world)
+    step_seconds = 0.0
+
+    for step in steps:
+        began = time.perf_counter()
+        pulse.at(Phase.LOADING_DATA, step)
+        update = next(updates)
+        waited = time.perf_counter() - began
+
+        # One exchange settles what the loss is divided by, and what clocks and signals have told any rank.
+        pulse.at(Phase.WAITING_FOR_RANKS)
+        batches = update["batches"]
+        out_of_time = stop_at is not None and time.time() + step_seconds + trainer.writer.seconds > stop_at
+        save_is_due = saving.every_minutes and time.monotonic() - trainer.saved_at > 60 * saving.every_minutes
+        counts = [sum(batch["counts"][term] for batch in batches) for term in trainer.objective.terms]
+        tokens = sum(batch["tokens"] for batch in batches)
+        flags = [pulse.stop_requested or out_of_time, bool(save_is_due)]
+        everyone = world.gather([*flags, len(batches), waited, tokens, *counts])
+        stop, save_is_due, most_batches, waited = everyone[:, :4].max(0)
+        tokens, counts = int(everyone[:, 4].sum()), everyone[:, 5:].sum(0)
+        if stop or save_is_due:
+            trainer.save()
+        if stop:
+            return False
+
+        result = trainer.updater.apply(step, update, counts.tolist(), int(most_batches))
+        journal.add(result, counts, tokens, waited)
+        step_seconds = time.perf_counter() - began if step > steps.start else 0.0  # the first one compiles
+
+        validate = trainer.validator.is_due(step, last=step == until)
+        if validate or step == until or step % settings.log_every_steps == 0:
+            line = journal.line(trainer.updater.rate(step))
+            journal.write(line | trainer.validator.validate(progress) if validate else line)
+
+        keep = step == until or step in settings.milestones or _is_multiple(step, saving.keep_every_steps)
+        is_best = progress.best is not None and progress.best["step"] == step
+        if keep or is_best or _is_multiple(step, saving.every_steps):
+            trainer.save(keep)
+        trainer.writer.check()
+    return True
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
+
+
+def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
+    folder = RunFolder(Path(run.folder))
+    try:
+        with writer_lock(folder) if world.is_first else nullcontext():
+            trainer = Trainer(run, world)
+            try:
+                finished = train(trainer, orders.get("until", run.steps))
+            except Diverged as error:
+                trainer.close("diverged")
+                if world.is_first:
+                    write_record(folder.diverged, {"step": error.step, "cause": str(error)})
+                world.leave()  # the first rank to give its verdict ends the job
+                raise UserError(folder.explain_divergence(run.name)) from None
+            trainer.close("finished" if finished else "stopped")
+    except Locked as error:
+        raise UserError(str(error)) from None
+    log.info("%s %s at step %d.", run.name, "is saved" if finished else "has stopped and is saved", trainer.saved_step)
+    return finished

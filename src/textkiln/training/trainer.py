@@ -1,0 +1,126 @@
+"""Setting up everything that the loop works with, from the newest checkpoint, and saving it again."""
+
+import logging
+import resource
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from textkiln.cluster.pulse import Phase
+from textkiln.cluster.world import World
+from textkiln.config.run import ResolvedRun
+from textkiln.errors import UserError
+from textkiln.evaluation.scoring import Scorer
+from textkiln.files import read_record, sync
+from textkiln.models.hardware import compute_dtype, micro_batch_shape, should_compile
+from textkiln.models.loading import WEIGHTS, load_weights
+from textkiln.objectives import objective_of
+from textkiln.store import CHECKPOINT_RECORD, RunFolder
+from textkiln.stream.order import Order, describe_mix
+from textkiln.training import checkpoints
+from textkiln.training.journal import Diverged, Journal, Progress, trim_metrics
+from textkiln.training.loader import Updates
+from textkiln.training.parallel import Placed
+from textkiln.training.record import LaunchRecord
+from textkiln.training.updater import OPTIMIZER_STATE, Updater
+from textkiln.training.validation import Validator
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(self, run: ResolvedRun, world: World) -> None:
+        began = time.monotonic()
+        self.run, self.world, self.folder = run, world, RunFolder(Path(run.folder))
+        performance = run.settings.performance
+        checkpoint, self.progress = world.share(self._starting_point() if world.is_first else None)[0]
+        self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+
+        self.objective = objective = objective_of(run)
+        torch.manual_seed(run.settings.seed)
+        model = objective.build_model()
+        if checkpoint:
+            load_weights(model, checkpoint)
+        dtype, compiled = compute_dtype(performance, world.device), should_compile(performance, world.device)
+        shape = micro_batch_shape(performance, model, objective.max_length, world.device, dtype, world.size)
+        placed = Placed(objective, model, performance, dtype, compiled, world)
+        self.updater = Updater(objective, placed, dtype, world)
+        if checkpoint:
+            self.updater.restore(checkpoint, self.progress.loss_scale)
+
+        order = Order.of(run)
+        self.updates = Updates(objective, order, shape, world.rank, world.size)
+        scorer = Scorer(objective, placed.losses, shape, world, lockstep=placed.sharded)
+        self.validator = Validator(run, scorer, model, len(order.examples))
+        self.journal = Journal(self.folder.metrics, objective.terms, self.progress, world)
+        self.writer = checkpoints.Writer(self.folder, run.settings.checkpoint.keep_last)
+
+        facts = {
+            "from_step": self.progress.step,
+            "ranks": world.size,
+            "device": world.device.type,
+            "hardware": world.hardware,
+            "precision": str(dtype).removeprefix("torch."),
+            "parameters": sum(parameter.numel() for parameter in placed.parameters.values()),
+            "micro_batch_tokens": shape.tokens,
+            "setup_seconds": round(time.monotonic() - began, 2),
+        }
+        self.record = LaunchRecord(run, **facts) if world.is_first else None
+        layout = f"{world.size} rank(s), {world.hardware}, {facts['precision']}"
+        layout += ", compiled" * compiled + ", sharded" * placed.sharded
+        log.info(
+            "Training %s from step %d: %s parameters; %s.",
+            run.name,
+            self.progress.step,
+            f"{facts['parameters']:,}",
+            layout,
+        )
+        log.info("%s", "\n".join(describe_mix(run, order, self.progress.step)))
+
+    def _starting_point(self) -> tuple[Path | None, Progress]:
+        run, origin = self.run, Path(self.run.origin) if self.run.origin else None
+        progress = Progress()
+        if checkpoint := checkpoints.newest_sound(self.folder):
+            record = read_record(checkpoint / CHECKPOINT_RECORD)
+            if record["fingerprint"] != run.fingerprint:
+                raise UserError(f"{checkpoint} belongs to a run with other data or settings. Move it away.")
+            progress = Progress(**record["progress"])
+        elif checkpoint := origin:
+            if damage := checkpoints.find_damage(checkpoint):
+                raise UserError(f"continue_from: {checkpoint} cannot be used, as {damage}. Choose another step.")
+            progress = Progress(**read_record(checkpoint / CHECKPOINT_RECORD)["progress"] | {"best": None})
+        trim_metrics(self.folder.metrics, progress.step, RunFolder(origin.parents[1]).metrics if origin else None)
+        return checkpoint, progress
+
+    def save(self, keep: bool = False) -> None:
+        """All ranks call this together. It returns once rank 0 has a copy; the writing goes on in the background."""
+        progress = self.progress
+        self.saved_at = time.monotonic()
+        if progress.step == self.saved_step:
+            return
+        self.journal.settle()
+        self.world.pulse.at(Phase.SAVING)
+        self.writer.wait()  # first, so that memory holds one copy at most
+        weights, state = self.updater.snapshot()
+        # A finite gradient can still overflow a weight, and no loss has seen these weights yet.
+        if not self.world.gather([all(weight.isfinite().all() for weight in weights.values())]).all():
+            raise Diverged(progress.step, "the weights are not finite")
+        self.saved_step, progress.loss_scale = progress.step, self.updater.loss_scale
+        if self.record:
+            sync(self.folder.metrics)  # a checkpoint must not outlive the lines before it
+            record = {"fingerprint": self.run.fingerprint, "progress": asdict(progress)}
+            self.writer.start(progress.step, {WEIGHTS: weights, OPTIMIZER_STATE: state}, record, keep)
+            self.record.update(to_step=progress.step)
+
+    def close(self, ending: str) -> None:
+        on_gpu = self.world.device.type == "cuda"
+        host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peaks = self.world.gather([host_bytes, torch.cuda.max_memory_reserved() if on_gpu else 0]).max(0)
+        self.writer.wait()
+        if self.record:
+            memory = {"peak_host_bytes": int(peaks[0]), "peak_gpu_bytes": int(peaks[1])}
+            self.record.update(
+                ending=ending, to_step=self.saved_step, save_seconds=round(self.writer.seconds, 2), **memory
+            )

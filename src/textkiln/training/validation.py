@@ -1,0 +1,47 @@
+"""Validation during training: the same sample under the same noise each time."""
+
+import math
+from typing import Any
+
+from textkiln.config.run import ResolvedRun
+from textkiln.errors import UserError
+from textkiln.evaluation.scoring import Sample, Scorer
+from textkiln.training.journal import Progress
+
+_LOWER_IS_BETTER = ("loss", "perplexity", "cross_entropy")
+
+
+class Validator:
+    def __init__(self, run: ResolvedRun, scorer: Scorer, model: Any, examples_per_epoch: int) -> None:
+        settings = run.settings
+        samples = {
+            name: Sample.of(dataset, "valid", settings.validation.examples) for name, dataset in run.datasets.items()
+        }
+        self._samples = {name: sample for name, sample in samples.items() if sample}
+        self._scorer, self._model, self._metric = scorer, model, settings.checkpoint.keep_best
+        self._every = settings.validation.every_steps
+        self._epochs_per_step = settings.batch_size / examples_per_epoch
+        if self._metric and not self._samples:
+            raise UserError("checkpoint.keep_best needs validation examples, and this run's data has none.")
+
+    def is_due(self, step: int, last: bool) -> bool:
+        if self._every:
+            regular = step % self._every == 0
+        else:
+            now, before = (math.floor(round(at * self._epochs_per_step, 9)) for at in (step, step - 1))
+            regular = now > before
+        return bool(self._samples) and (regular or last)
+
+    def validate(self, progress: Progress) -> dict[str, Any]:
+        """Entries for the step's line of metrics. Notes in `progress` if this step is the best so far."""
+        self._model.eval()
+        tallies = {name: list(self._scorer.score(sample).values()) for name, sample in self._samples.items()}
+        self._model.train()
+        overall = self._scorer.metrics(tally for corpus in tallies.values() for tally in corpus)
+        if metric := self._metric:
+            sign = 1 if metric.endswith(_LOWER_IS_BETTER) else -1
+            best = progress.best
+            if not best or best["metric"] != metric or sign * overall[metric] < sign * best["value"]:
+                progress.best = {"metric": metric, "value": overall[metric], "step": progress.step}
+        by_corpus = {name: self._scorer.metrics(corpus) for name, corpus in tallies.items()}
+        return {f"valid_{name}": value for name, value in overall.items()} | {"valid": by_corpus}
