@@ -41,7 +41,7 @@ class Project:
         inherited = run.resources.model_dump(
             exclude_unset=True, exclude=shape if shape & own.model_fields_set else None
         )
-        return self.site.under(Resources(**inherited | {"nodes": 1} | own.model_dump(exclude_unset=True)))
+        return self.site.under(Resources.model_validate(inherited | {"nodes": 1} | own.model_dump(exclude_unset=True)))
 
 
 def reference(text: str) -> tuple[str, int | None]:

@@ -28,7 +28,7 @@ def check_length(run: Run, steps: int, first_step: int = 0) -> None:
     schedule = run.schedule
     if schedule.decays and not schedule.final_lr and steps > (schedule.decay_steps or steps):
         raise ValueError(
-            f"the learning rate reaches zero at step {schedule.decay_steps}, so steps up to {steps} would learn nothing. "
+            f"the learning rate reaches zero at step {schedule.decay_steps}, before step {steps}. "
             "Raise schedule.decay_steps, which starts a new run, or branch off before the end with continue_from"
         )
     if schedule.cooldown_steps > steps - first_step:

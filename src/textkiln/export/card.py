@@ -30,8 +30,8 @@ tags: [textkiln, {facts["recipe"]}]
 
 # {run.name}
 
-A `{type(model).__name__}` with {model.num_parameters():,} parameters, trained with textkiln's `{facts["recipe"]}` recipe
-for {facts["step"]:,} updates of {run.settings.batch_size:,} examples ({facts["tokens"]:,} tokens).
+A `{type(model).__name__}` with {model.num_parameters():,} parameters, trained with textkiln's
+`{facts["recipe"]}` recipe for {facts["step"]:,} updates of {run.settings.batch_size:,} examples ({facts["tokens"]:,} tokens).
 Corpora: {", ".join(run.datasets)}.
 
 ```python
@@ -43,7 +43,8 @@ model = {auto_class}.from_pretrained(folder{own_code})
 
 ## What determines this model
 
-Its fingerprint, `{facts["fingerprint"]}`, is the hash of these settings and digests. Settings at their default are left out.
+Its fingerprint, `{facts["fingerprint"]}`, is the hash of these settings and digests.
+Settings at their default are left out.
 
 ```json
 {json.dumps(facts["fingerprinted"], indent=1, ensure_ascii=False)}

@@ -90,7 +90,7 @@ class _Fused(torch.autograd.Function):
         return loss, nll, correct
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # In fp32: the factor is one over an update's tokens, which fp16 cannot hold.
         scaled = (None if gradient is None else gradient.float() * d_loss for gradient in ctx.saved_tensors)
         return *scaled, None, None, None, None

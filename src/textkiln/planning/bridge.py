@@ -25,7 +25,7 @@ _OWN_CONFIG = Path("config/config.yaml")
 
 
 class Bridge:
-    """Only the controller has a configuration and a plan. A cluster job parses the same rules, but has just its orders."""
+    """Only the controller has a configuration and a plan. A cluster job has the same rules, and just its orders."""
 
     def __init__(self, workflow: Any, home: str) -> None:
         self._workflow, self._home = workflow, Path(home)
@@ -150,7 +150,7 @@ class Bridge:
         if any(Path(path).exists() for run in orders["runs"] for path in run["scores"]) and self._plan.wants_report:
             from textkiln.reporting.build import write_report
 
-            write_report(**orders | {"key": "incomplete"})
+            write_report(orders["runs"], orders["corpora"], orders["stamp"], key="incomplete")
             log.info("Report on the runs so far: %s", store.REPORT)
         for job in failed:
             log.error("\nError: %s\n(log: %s)", job.failure.read_text(encoding="utf-8"), job.log)

@@ -95,7 +95,10 @@ class DataPlanner:
                 self._buckets[manifest] = buckets(unread, corpus.shard_size)
             reading = []
             for index, bucket in enumerate(self._buckets[manifest]):
-                orders = {"corpus": corpus.identity(), "files": {str(record): records[record] for record in bucket}}
+                orders: dict[str, Any] = {
+                    "corpus": corpus.identity(),
+                    "files": {str(record): records[record] for record in bucket},
+                }
                 reading += self.ledger.want("read_files", (manifest, index), name, orders)
             orders = {"name": name, "records": list(map(str, records)), "manifest": str(manifest)}
             self.ledger.await_file(manifest, "gather_corpus", name, orders, reading)
@@ -193,7 +196,12 @@ class DataPlanner:
             encoding += self.ledger.want(
                 "encode_shards", (key, index), name, {"tokenizer": str(tokenizer.path), "parts": bucket}
             )
-        orders = {"name": name, "manifest": str(corpus.path), "tokenizer": str(tokenizer.path), "role": role}
+        orders: dict[str, Any] = {
+            "name": name,
+            "manifest": str(corpus.path),
+            "tokenizer": str(tokenizer.path),
+            "role": role,
+        }
         orders |= {"layout": layout, "dataset": str(path)}
         return path, self.ledger.want(
             "index_examples", path, name, orders, encoding, done=path.exists() and not encoding

@@ -12,7 +12,7 @@ from textkiln.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
-_TOKEN_TYPES = {4: np.dtype("<i4"), 8: np.dtype("<u2")}
+_TOKEN_TYPES: dict[int, np.dtype] = {4: np.dtype("<i4"), 8: np.dtype("<u2")}
 
 
 class IndexedWriter:

@@ -37,7 +37,7 @@ class Progress:
 
 
 def trim_metrics(path: Path, step: int, inherited: Path | None) -> None:
-    """Drop what was logged after the checkpoint, as it will be logged again. A branch begins with its parent's lines."""
+    """Drop what was logged after the checkpoint, as it comes again. A branch begins with its parent's lines."""
     source = path if path.exists() or inherited is None else inherited
     kept = []
     for line in source.read_text(encoding="utf-8").splitlines() if source.exists() else ():

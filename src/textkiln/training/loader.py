@@ -1,7 +1,7 @@
 """Preparing this rank's part of each update, ahead of time, in worker processes."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,8 @@ def _ignore_stop_signals(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def prefetch(updates: Updates, steps: range, workers: int | None, world: World) -> Iterator[Update]:
+def prefetch(updates: Updates, steps: range, workers: int | None, world: World) -> Generator[Update, None, None]:
+    """Close the result: that ends the workers, which the SIGTERM at a process's exit would not."""
     on_gpu = world.device.type == "cuda"
     workers = (2 if on_gpu else 1) if workers is None else workers
     loader = DataLoader(
@@ -57,4 +58,4 @@ def prefetch(updates: Updates, steps: range, workers: int | None, world: World) 
         worker_init_fn=_ignore_stop_signals,
         multiprocessing_context="fork" if workers else None,
     )
-    return iter(loader)
+    yield from loader

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from textkiln.errors import UserError
 from textkiln.files import write_record
 from textkiln.store import RunFolder
 from textkiln.training.journal import Diverged
-from textkiln.training.loader import prefetch
+from textkiln.training.loader import Update, prefetch
 from textkiln.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -22,12 +23,17 @@ log = logging.getLogger(__name__)
 
 def train(trainer: Trainer, until: int) -> bool:
     """Train to step `until`, or until told to stop. Says whether the step was reached."""
+    steps = range(trainer.progress.step + 1, until + 1)
+    workers = trainer.run.settings.performance.loader_workers
+    with closing(prefetch(trainer.updates, steps, workers, trainer.world)) as updates:
+        return _loop(trainer, steps, updates)
+
+
+def _loop(trainer: Trainer, steps: range, updates: Iterator[Update]) -> bool:
     settings, world, pulse, progress = trainer.run.settings, trainer.world, trainer.world.pulse, trainer.progress
     journal, saving = trainer.journal, settings.checkpoint
     stop_at = pulse.launch.stop_at if pulse.launch else None
-    steps = range(progress.step + 1, until + 1)
-    updates = prefetch(trainer.updates, steps, settings.performance.loader_workers, world)
-    step_seconds = 0.0
+    until, step_seconds = steps.stop - 1, 0.0
 
     for step in steps:
         began = time.perf_counter()

@@ -27,7 +27,10 @@ class LaunchRecord:
         self._run, self._path = run, RunFolder(Path(run.folder)).record
         self._earlier = read_record(self._path)["launches"] if self._path.exists() else []
         self._started = time.time()
-        self._entry = {"started": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "slurm_job": os.environ.get("SLURM_JOB_ID")}
+        self._entry: dict[str, Any] = {
+            "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        }
         self.update(**facts, versions=versions(), ending="unknown")
 
     def update(self, **facts: Any) -> None:

@@ -68,10 +68,10 @@ class Updater:
             self.placed.before_pass(last)
             losses = self.placed.losses(to_device(batches[index] if real else update["filler"], world.device))
             factor = real * self.loss_scale * world.size  # FSDP averages over ranks
-            loss = sum(losses[term] * (factor / (count or 1)) for term, count in zip(terms, counts, strict=True))
+            parts = [losses[term] * (factor / (count or 1)) for term, count in zip(terms, counts, strict=True)]
             if last:
                 world.pulse.at(Phase.REDUCING_GRADIENTS)
-            loss.backward()
+            torch.stack(parts).sum().backward()
             if real:
                 sums += torch.stack([losses[term].detach() for term in terms])
         gradients = self._gradients()

@@ -1,0 +1,28 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+
+import huggingface_hub
+import pytest
+import torch
+from support import Lab, unavailable
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Lab(tmp_path)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """For tests with real pretrained models."""
+    try:
+        huggingface_hub.hf_hub_download("google-t5/t5-small", "config.json")
+    except OSError:
+        unavailable("the Hugging Face Hub")

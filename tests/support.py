@@ -1,0 +1,269 @@
+"""A small project in a folder, driven through real Snakemake or, for speed, job by job in this process."""
+
+import contextlib
+import json
+import logging
+import multiprocessing
+import os
+import re
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from textkiln.cluster.pulse import STOP_SIGNALS, Pulse
+from textkiln.cluster.world import World
+from textkiln.config.data import Corpus
+from textkiln.config.project import load_project
+from textkiln.config.run import ResolvedRun
+from textkiln.config.source import merge
+from textkiln.corpus.readers import read_rows
+from textkiln.corpus.sources import EXAMPLE, find_files
+from textkiln.errors import UserError
+from textkiln.planning.plan import Plan
+from textkiln.store import RunFolder
+from textkiln.training.loop import work
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+SNAKEMAKE = [str(Path(sys.executable).with_name("snakemake"))]
+
+TINY = {
+    "data": ["prose"],
+    "tokenizer": "pieces",
+    "model": {"layers": 1, "width": 16, "heads": 2, "dropout": 0.1},
+    "max_length": 32,
+    "batch_size": 7,
+    "steps": 6,
+    "optimizer": {"lr": 3e-3},
+    "schedule": {"warmup_steps": 2, "decay_steps": 5000},
+    "validation": {"every_steps": 3, "examples": 9},
+    "evaluation": {"samples": 1},
+    "log_every_steps": 2,
+    "performance": {"precision": "fp32", "device": "cpu"},
+}
+# What each recipe needs on top of TINY. The resume, layout and export tests run for all of them.
+RECIPES = {"bart-denoising": {}}
+
+
+def unavailable(what):
+    """In CI, everything but a GPU must be there."""
+    if os.environ.get("CI"):
+        pytest.fail(f"CI lacks {what}")
+    pytest.skip(f"needs {what}")
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        unavailable(f"the reference data ../shared/{path}")
+    return SHARED / path
+
+
+@cache
+def paragraphs():
+    corpus = Corpus(files=EXAMPLE)
+    return [row.values["text"] for row in read_rows(find_files("example", corpus)[0], corpus)]
+
+
+def write_jsonl(path, rows):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows))
+
+
+def table(texts):
+    """Rows with every role, for any recipe."""
+    return [
+        {
+            "text": text,
+            "start": text[:60],
+            "label": "long" if len(text) > 200 else "short",
+            "weight": 0.5 + len(text) % 3,
+        }
+        for text in texts
+    ]
+
+
+class Lab:
+    def __init__(self, path):
+        self.path = Path(path)
+        write_jsonl(self.path / "data/a.jsonl", table(paragraphs()[:150]))
+        write_jsonl(self.path / "data/b.jsonl", table(paragraphs()[150:300]))
+        self.config = {
+            "corpora": {"prose": {"files": "data/*.jsonl", "split": {"valid": 0.1, "test": 0.1}}},
+            "tokenizers": {"pieces": {"kind": "bpe", "corpora": ["prose"], "vocab_size": 300}},
+            "runs": {},
+        }
+
+    def add_run(self, name="tiny", recipe="bart-denoising", **settings):
+        own = dict(RECIPES[recipe])
+        self.config["corpora"] |= own.pop("corpora", {})
+        run = merge(merge(TINY, own), {"recipe": recipe, **settings}) | {
+            key: settings[key] for key in {"data"} & {*settings}
+        }
+        if run.get("init_from"):
+            run = {key: value for key, value in run.items() if key != "tokenizer"} | {
+                "model": settings.get("model", {})
+            }
+        if "epochs" in settings:
+            del run["steps"]
+        self.config["runs"][name] = run
+        return self
+
+    def change(self, name="tiny", **settings):
+        self.config["runs"][name] = merge(self.config["runs"][name], settings)
+
+    def save(self):
+        (self.path / "config.yaml").write_text(json.dumps(self.config, indent=1))
+
+    def plan(self, dry_run=False):
+        self.save()
+        return Plan(load_project([Path("config.yaml")]), on_slurm=False, cores=1, dry_run=dry_run)
+
+    def make(self, stage="report"):
+        """Run the plan's jobs here, with the ranks' work in this process too. Gives the rules that ran."""
+        self.last_plan = plan = self.plan()
+        ran = []
+        while jobs := [job for job in plan.target(stage) if not job.ticket.exists()]:
+            job = next(job for job in jobs if all(need.ticket.exists() for need in plan.needs(job)))
+            _execute(job, plan.ledger.entries[job].orders)
+            job.ticket.touch()
+            ran.append(job.rule)
+        return ran
+
+    def resolve(self, name="tiny", folder=None):
+        """The run with its data built. Another folder gives a second, independent copy of it."""
+        self.make("shards")
+        run = self.plan().runs.run(name)
+        return run.model_copy(update={"folder": folder}) if folder else run
+
+    def command(self, *arguments, launcher=SNAKEMAKE):
+        self.save()
+        return [*launcher, *arguments, "--snakefile", str(ROOT / "Snakefile"), "--configfile", "config.yaml"]
+
+    def snakemake(self, *arguments, fails=False):
+        command = self.command(*arguments, "--cores", "2")
+        result = subprocess.run(command, cwd=self.path, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        assert bool(result.returncode) == fails, result.stdout
+        return Outcome(result.stdout)
+
+    def folder(self, name="tiny"):
+        return RunFolder((self.path / "results/runs" / name / "run.json").resolve().parent)
+
+
+class Outcome(str):
+    @property
+    def rules(self):
+        return [rule for rule in re.findall(r"Finished jobid: \d+ \(Rule: (\S+)\)", self) if "_" in rule]
+
+
+def _execute(job, orders):
+    if job.rule in ("train_run", "evaluate_model"):
+        from textkiln.evaluation.job import work as evaluate
+
+        (work if job.rule == "train_run" else evaluate)(ResolvedRun(**orders["run"]), orders, World())
+        return
+    logger = logging.getLogger("textkiln")
+    saved = sys.argv, logger.handlers, logger.propagate, {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    sys.argv = ["script", str(job.ticket)]
+    try:
+        runpy.run_path(str(ROOT / "workflow_scripts" / f"{job.rule}.py"))
+    except SystemExit:
+        raise (
+            UserError(job.failure.read_text()) if job.failure.exists() else AssertionError(job.log.read_text())
+        ) from None
+    finally:
+        sys.argv, logger.handlers, logger.propagate, handlers = saved
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def changed(run, **settings):
+    """The same resolved run, with settings that are no part of its fingerprint."""
+    return ResolvedRun(**merge(run.model_dump(), {"settings": settings}))
+
+
+def train(run, until=None, world=None):
+    return work(run, {"until": until or run.steps}, world or World())
+
+
+def state(run, step=None):
+    """A checkpoint's weights and optimizer state."""
+    folder = run if isinstance(run, RunFolder) else RunFolder(Path(run.folder))
+    checkpoint = folder.checkpoint(step or folder.newest_step())
+    return load_file(checkpoint / "model.safetensors") | load_file(checkpoint / "optimizer.safetensors")
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def metrics(run, timed=False):
+    folder = run if isinstance(run, RunFolder) else RunFolder(Path(run.folder))
+    lines = [json.loads(line) for line in folder.metrics.read_text().splitlines()]
+    clocks = () if timed else ("time", "tokens_per_second", "data_wait_share")
+    return [{key: value for key, value in line.items() if key not in clocks} for line in lines]
+
+
+def on_ranks(ranks, function, *arguments, device="cpu"):
+    """Call function(*arguments, world) in real processes that form a group. Gives rank 0's result."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["textkiln.training.loop", "transformers.models.bart.modeling_bart"])
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    result = Path(f"result-{port}.pt").absolute()
+    common = (ranks, port, device, Path.cwd(), result, function, arguments)
+    processes = [context.Process(target=_rank, args=(rank, *common)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    try:
+        for process in processes:
+            process.join(300)
+        assert [process.exitcode for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+    return torch.load(result, weights_only=False)
+
+
+def _rank(rank, ranks, port, device, folder, result, function, arguments):
+    os.chdir(folder)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.set_num_threads(1)
+    world = World.join(Pulse(), device)
+    value = function(*arguments, world)
+    if world.is_first:
+        torch.save(value, result)
+    world.leave()
+    with contextlib.suppress(Exception):
+        torch.distributed.destroy_process_group()
+
+
+def wait_until(condition, process=None, seconds=300):
+    """For events in other processes. With `process`, its exit is a failure."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        assert process is None or process.poll() is None, "the process has exited"
+        time.sleep(0.05)
+    return value
+
+
+def beats(lab):
+    """What the training ranks last said of themselves, by rank."""
+    found = {}
+    for path in lab.path.glob("results/.jobs/train_run/*.ranks/rank-*.json"):
+        with contextlib.suppress(OSError):
+            found[(beat := json.loads(path.read_text()))["rank"]] = beat
+    return found

@@ -1,0 +1,151 @@
+import csv
+import io
+import json
+import random
+import unicodedata
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import paragraphs, write_jsonl
+from xopen import xopen
+
+from textkiln.config.data import Corpus
+from textkiln.corpus.build import read_file
+from textkiln.corpus.parts import Part
+from textkiln.corpus.sentences import split_sentences
+from textkiln.corpus.sources import find_files
+from textkiln.errors import UserError
+
+TEXTS = ['Hon sade: "Gå nu; skynda, Åsa!" Sedan gick han.', "NA", "null", "007", "Två rader.\nHär är den andra."]
+NO_SPLIT = {"valid": 0, "test": 0}
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(path, **settings):
+    corpus = Corpus(**{"files": str(path), "split": NO_SPLIT} | settings)
+    return read_file(find_files("c", corpus)[0], corpus)
+
+
+def documents(record, split="train", role="text"):
+    parts = [part for part in record["parts"] if part["split"] == split]
+    return [document for part in parts for group in Part(part["digest"]) for document in group[role]]
+
+
+def as_table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+ROWS = [["id", "text"], *enumerate(TEXTS)]
+SAVED = {
+    "plain.csv": as_table(ROWS, lineterminator="\n"),
+    "excel.csv": "\ufeff" + as_table(ROWS, delimiter=";"),
+    "tabs.tsv.gz": as_table(ROWS, delimiter="\t"),
+    "titled.csv.bz2": as_table([["Export of texts", ""], [], ["ID", " Text "], *ROWS[1:], ["", ""]]),
+    "one column.csv": as_table([row[1:] for row in ROWS]),
+    "decomposed.jsonl.zst": "".join(json.dumps({"text": unicodedata.normalize("NFD", t)}) + "\r\n" for t in TEXTS),
+    "mark [1] å.jsonl.xz": "\ufeff" + "\n\n".join(json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS),
+}
+
+
+@pytest.mark.parametrize("name", [*SAVED, "table.parquet"])
+def test_every_way_of_saving_gives_the_same_parts(name):
+    write_jsonl("clean.jsonl", TEXTS)
+    if name in SAVED:
+        with xopen(name, "wb", threads=0) as file:
+            file.write(SAVED[name].encode())
+    else:
+        pq.write_table(pa.table({"text": TEXTS}), name)
+    record = read(name)
+    assert record["parts"] == read("clean.jsonl")["parts"]
+    assert ["".join(document) for document in documents(record)] == TEXTS
+
+
+def test_plain_text_has_a_document_on_each_line_or_between_blank_lines():
+    Path("a.txt").write_text("One. Two.\nThree.\n\n\nFour.")
+    assert documents(read("a.txt")) == [["One.", " Two."], ["Three."], ["Four."]]
+    assert documents(read("a.txt", format="sentences")) == [["One. Two.", " Three."], ["Four."]]
+
+
+def test_sentences_are_split_by_language():
+    text = "Sie kam am 3. Oktober nach Berlin. Es regnete."
+    assert split_sentences(text, "de") == ["Sie kam am 3. Oktober nach Berlin.", " Es regnete."]
+    assert len(split_sentences(text, "en")) == 3
+    assert split_sentences("你好。我是谁？好的", "zh") == ["你好。", "我是谁？", "好的"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sentences_join_to_their_text(seed):
+    generator = random.Random(seed)
+    bits = ["Word", "ord", " ", " ", ". ", ".", "\n", "\n\n", "\r", "!” ", "”", "。", "😀", "\u2028", "(", "x" * 3000]
+    text = "".join(generator.choices(bits, [20] * 15 + [seed % 2], k=generator.choice([5, 50, 9000]))).strip() or "a"
+    sentences = split_sentences(text, "sv")
+    assert "".join(sentences) == text
+    assert all(sentences)
+
+
+def test_a_document_keeps_its_split_whatever_else_the_corpus_holds():
+    write_jsonl("some.jsonl", paragraphs()[:300])
+    write_jsonl("all.jsonl", paragraphs()[::-1])
+    some, whole = (read(name, split={"valid": 0.2, "test": 0.1}) for name in ("some.jsonl", "all.jsonl"))
+    for split, share in (("train", 0.7), ("valid", 0.2), ("test", 0.1)):
+        assert set(map(tuple, documents(some, split))) < set(map(tuple, documents(whole, split)))
+        assert len(documents(whole, split)) / len(paragraphs()) == pytest.approx(share, abs=0.04)
+
+
+def test_a_large_file_is_cut_into_parts():
+    write_jsonl("a.jsonl", paragraphs())
+    record = read("a.jsonl", shard_size="20K")
+    assert len(record["parts"]) > 5
+    assert max(part["bytes"] for part in record["parts"]) < 23 * 1024
+    assert ["".join(document) for document in documents(record)] == paragraphs()
+
+
+def test_every_row_is_kept_or_counted_with_its_reason():
+    Path("a.jsonl").write_text('{"text": "Kept."}\n{"text": " "}\n{"text": null}\n{"body": "x"}\n{"text": "Cut')
+    record = read("a.jsonl", on_error="skip")
+    assert (record["read"], record["dropped"], documents(record)) == (5, {"empty": 2, "bad row": 2}, [["Kept."]])
+    with pytest.raises(UserError, match=r"line 5: .*max_errors"):
+        read("a.jsonl", on_error="skip", max_errors=1)
+
+
+def test_labels_and_weights_are_read_as_spreadsheets_write_them():
+    Path("a.csv").write_text("text;y;w\nOne;1.0;0,5\nTwo;1;2\nThree;good;1e-1\n")
+    record = read("a.csv", columns={"text": "text", "label": "y", "weight": "w"})
+    assert documents(record, role="label") == ["1", "1", "good"]
+    assert documents(record, role="weight") == [0.5, 2, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "a.jsonl, line 2: no column 'text'.*'body'"),
+        ("a.csv", b"id,body\n1,a\n", "a.csv: no column 'text'.*'id', 'body'"),
+        ("a.csv", b"id,text\n1,a\n2,b, and c\n", "line 3: 3 fields where the header has 2"),
+        ("a.tsv", b'text\tid\n"Hi" he said\t1\n', "line 2: .*quoting: false"),
+        ("a.txt", "Sjön".encode("cp1252"), "a.txt is not utf-8 text.*`encoding`"),
+        ("a.txt.gz", bytes.fromhex("1f8b08000000000000034b"), "a.txt.gz cannot be read.*cut short"),
+        ("a.parquet", b"PAR1", "cannot be read as Parquet"),
+        ("a.dat", b"a", "Set corpora.c.format"),
+    ],
+)
+def test_bad_files_are_named_and_leave_nothing_behind(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read(name)
+    assert not [path for path in Path("results").rglob("*") if path.is_file()]
+
+
+def test_file_names_give_source_and_split():
+    for name in ("chinese_simplified_train", "chinese_simplified_val", "thai_test"):
+        write_jsonl(f"d/{name}.jsonl", ["a"])
+    files = find_files("c", Corpus(files="d/{source}_{split}.jsonl"))
+    expected = [("chinese_simplified", "train"), ("chinese_simplified", "valid"), ("thai", "test")]
+    assert [(file.source, file.split) for file in files] == expected

@@ -1,0 +1,120 @@
+"""Real Snakemake, real launchers and real signals, on this machine."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import ROOT, SNAKEMAKE, assert_identical, beats, metrics, on_ranks, state, train, wait_until
+
+from textkiln.files import read_record
+
+
+def test_stage_by_stage_to_a_report_and_no_flag_destroys_or_repeats_work(lab, tmp_path, monkeypatch):
+    lab.path = tmp_path / "mitt språk"
+    lab.path.mkdir()
+    shutil.move("data", lab.path)
+    monkeypatch.chdir(lab.path)
+    lab.add_run(resources={"ranks_per_node": 2})
+    assert lab.snakemake("corpus").rules == ["read_files", "gather_corpus"]
+    assert lab.snakemake("tokenizer").rules == ["train_tokenizer"]
+    assert "train_run" in lab.snakemake("--dry-run")
+    trained = lab.snakemake("train:tiny")
+    assert trained.rules == ["encode_shards", "index_examples", "train_run"]
+    assert "2 rank(s)" in trained
+    assert "prose: 100.00% of tokens" in next(Path("results/logs/train_run").iterdir()).read_text()
+    finished = lab.snakemake()
+    assert finished.rules == ["export_model", "evaluate_model", "write_report"]
+    assert "Model:  results/runs/tiny/model\nScores: results/scores.csv\nReport: results/report.html" in finished
+    assert {"step", "loss", "lr", "grad_norm", "tokens_per_second", "data_wait_share"} < {
+        *metrics(lab.folder(), True)[0]
+    }
+
+    def stored():
+        return {path: path.stat().st_mtime_ns for path in Path("results/store/runs").rglob("*")}
+
+    before = stored()
+    assert "Nothing to be done" in lab.snakemake()
+    assert lab.snakemake("--forceall").rules == []
+    lab.snakemake("--delete-all-output")
+    shutil.rmtree(".snakemake")
+    Path("data/a.jsonl").touch()
+    assert lab.snakemake().rules == ["read_files", "gather_corpus", "write_report"]
+    assert stored() == before
+
+
+def test_the_full_size_recipe_has_a_dry_run_over_40_shards(tmp_path):
+    (tmp_path / "data/swedish").mkdir(parents=True)
+    for index in range(40):
+        with (tmp_path / f"data/swedish/shard_{index}.txt").open("w") as file:
+            file.write("En mening.\nEn till.\n\n" * 2000)
+            file.truncate(1500 * 10**6)  # sparse
+    arguments = ["-n", "-s", ROOT / "Snakefile", "--configfile", ROOT / "config/bart-denoising.yaml"]
+    result = subprocess.run(
+        [*SNAKEMAKE, *arguments, "--profile", ROOT / "profiles/slurm"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert ["read_files", "40"] in [line.split() for line in (result.stdout + result.stderr).splitlines()]
+    assert "This list stops early" in result.stderr
+    assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("section", "change", "message", "before_any_job"),
+    [
+        ("runs", {"stepz": 1}, "Did you mean 'steps'?", True),
+        ("corpora", {"files": "nothing/*.txt"}, "no file matches", True),
+        ("corpora", {"split": {"test": 1e-9}}, "the test split is empty", False),
+        ("tokenizers", {"vocab_size": 10**6}, "too large for the text", False),
+    ],
+)
+def test_bad_input_ends_with_a_clear_message(lab, section, change, message, before_any_job):
+    next(iter(lab.add_run().config[section].values())).update(change)
+    output = lab.snakemake(fails=True)
+    assert message in "\n".join(output.splitlines()[-6:])
+    assert "Traceback" not in output
+    assert ("Finished jobid" not in output) == before_any_job
+
+
+def start(lab):
+    with Path("controller.log").open("a") as log:
+        return subprocess.Popen(lab.command("train", "--cores", "2"), stdout=log, stderr=log, start_new_session=True)
+
+
+def test_ctrl_c_a_dead_rank_and_a_stuck_rank_end_the_job_and_the_same_command_goes_on(lab):
+    two_ranks = {"ranks_per_node": 2}
+    lab.add_run(steps=400, checkpoint={"every_steps": 10}, validation={"every_steps": 200}, resources=two_ranks)
+    unbroken = lab.resolve(folder="unbroken")
+
+    def disturb(action, after_step):
+        controller = start(lab)
+        wait_until(lambda: beats(lab).get(1, {}).get("step", 0) > after_step, controller)
+        action(controller, beats(lab)[1]["pid"])
+        assert controller.wait(90) != 0
+        wait_until(lambda: not beats(lab))
+        return Path("controller.log").read_text()
+
+    log = disturb(lambda controller, _: os.killpg(controller.pid, signal.SIGINT), 3)
+    assert f"has stopped and is saved at step {lab.folder().newest_step()}" in lab.folder().log.read_text(), log
+    assert "Error: Dead: rank 1 on" in disturb(
+        lambda _, pid: os.kill(pid, signal.SIGKILL), lab.folder().newest_step() + 12
+    )
+    lab.change(resources={"stall_timeout": "25s"})
+    assert "Stuck: rank 1 on" in disturb(lambda _, pid: os.kill(pid, signal.SIGSTOP), lab.folder().newest_step() + 3)
+    lab.change(resources={"stall_timeout": 5})
+    lab.snakemake("train")
+
+    on_ranks(2, train, unbroken, None)
+    assert_identical(state(lab.folder()), state(unbroken))
+    assert metrics(lab.folder()) == metrics(unbroken)
+    assert read_record(lab.folder().record)["restarts"] == 3
+
+
+def test_one_failed_run_stops_neither_the_others_nor_the_report(lab):
+    lab.add_run(sweep={"optimizer.lr": [1e-3, 1e30]}).make("shards")
+    output = lab.snakemake(fails=True)
+    assert "Error: Run tiny_lr-1e-30 diverged" in output
+    assert "Traceback" not in output
+    assert "\ntiny_lr-0.001,6,test," in Path("results/scores.csv").read_text()
