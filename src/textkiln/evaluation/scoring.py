@@ -85,12 +85,13 @@ class Scorer:
             chunk = slots[start : start + _EXAMPLES_AT_ONCE * world.size]
             examples = [make(sample.draw(slot)) for slot in chunk[world.rank :: world.size]]
             batches = self.objective.batches(examples, self.shape)
+            spare_passes = int(world.gather([len(batches)]).max()) - len(batches) if self.lockstep else 0
             for batch in batches:
                 world.pulse.at(Phase.SCORING)
                 sums = self.forward(to_device(batch, world.device))
                 tally += Tally({name: value.double().cpu().numpy() for name, value in sums.items()}, batch["counts"])
             tally += Tally(examples=len(examples))
-            for _ in range(int(world.gather([len(batches)]).max()) - len(batches) if self.lockstep else 0):
+            for _ in range(spare_passes):
                 self.forward(
                     to_device(self.objective.batches([make(sample.draw(chunk[0]))], self.shape)[0], world.device)
                 )

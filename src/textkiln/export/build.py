@@ -1,5 +1,6 @@
 """The export stage: a checkpoint becomes a stock Transformers folder, which is checked before it gets its name."""
 
+import inspect
 import logging
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,8 @@ def export_model(run: dict[str, Any], step: int, model: str) -> None:
     trained = objective.build_model().eval()
     load_weights(trained, checkpoint)
     tokenizer = transformers.AutoTokenizer.from_pretrained(resolved.tokenizer)
+    if "token_type_ids" not in inspect.signature(trained.forward).parameters:
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     if objective.vocabulary.adds_mask:
         tokenizer.add_special_tokens({"mask_token": ADDED_MASK})
     tokenizer.model_max_length = min(

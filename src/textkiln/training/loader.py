@@ -1,5 +1,6 @@
 """Preparing this rank's part of each update, ahead of time, in worker processes."""
 
+import os
 import signal
 from collections.abc import Generator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from textkiln.cluster.pulse import STOP_SIGNALS
+from textkiln.cluster.pulse import STOP_SIGNALS, when_orphaned
 from textkiln.cluster.world import World
 from textkiln.objectives.base import Objective
 from textkiln.stream.batching import Shape, deal
@@ -39,10 +40,11 @@ class Updates(Dataset[Update]):
         return {"batches": batches, "filler": objective.batches([make(int(lengths.argmin()))], self._shape)[0]}
 
 
-def _ignore_stop_signals(_: int) -> None:
+def _live_with_the_rank(_: int) -> None:
     """Slurm may signal every process of a job. A worker that died of it would take its rank along, unsaved."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    when_orphaned(lambda: os._exit(1))
 
 
 def prefetch(updates: Updates, steps: range, workers: int | None, world: World) -> Generator[Update, None, None]:
@@ -55,7 +57,7 @@ def prefetch(updates: Updates, steps: range, workers: int | None, world: World) 
         sampler=steps,
         num_workers=workers,
         pin_memory=on_gpu,
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=_live_with_the_rank,
         multiprocessing_context="fork" if workers else None,
     )
     yield from loader

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-slurm test-all lint install
+
+run: install
+	$(BIN)/snakemake --cores all
+
+test: install
+	$(BIN)/pytest --numprocesses 2 -m "not slurm"
+
+# These mostly wait, so more of them run at once.
+test-slurm: install
+	$(BIN)/pytest --numprocesses 3 -m slurm
+
+test-all: lint test test-slurm
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/snakefmt --check Snakefile rules
+	$(BIN)/snakemake --lint
+
+install: .venv/installed
+
+.venv/installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "textkiln needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$$(grep '^torch==' requirements.txt)"
+	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	touch $@
