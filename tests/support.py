@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from textkiln.cluster.pulse import STOP_SIGNALS, Pulse
@@ -51,7 +52,24 @@ TINY = {
     "performance": {"precision": "fp32", "device": "cpu"},
 }
 # What each recipe needs on top of TINY. The resume, layout and export tests run for all of them.
-RECIPES = {"bart-denoising": {}}
+LABELLED = {
+    "corpora": {"labelled": {"files": "data/*.jsonl", "columns": {"text": "text", "label": "label"}}},
+    "data": ["labelled"],
+}
+RECIPES = {
+    "bart-denoising": {},
+    "bert-megatron": {},
+    "diffusion-classifier": LABELLED | {"objective": {"noise": "uniform", "time_conditioning": True}},
+    "classify": LABELLED | {"init_from": "encoder"},
+}
+
+
+def _encoder(**ids):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    return transformers.BertForMaskedLM(transformers.BertConfig(**sizes, **ids))
+
+
+FOLDERS = {"encoder": _encoder}
 
 
 def unavailable(what):
@@ -109,6 +127,8 @@ class Lab:
         run = merge(merge(TINY, own), {"recipe": recipe, **settings}) | {
             key: settings[key] for key in {"data"} & {*settings}
         }
+        if run.get("init_from") in FOLDERS and not (self.path / run["init_from"]).exists():
+            self._save_small_model(run["init_from"])
         if run.get("init_from"):
             run = {key: value for key, value in run.items() if key != "tokenizer"} | {
                 "model": settings.get("model", {})
@@ -117,6 +137,14 @@ class Lab:
             del run["steps"]
         self.config["runs"][name] = run
         return self
+
+    def _save_small_model(self, name):
+        """A stock model with random weights, in a folder as a user would have it."""
+        self.make("tokenizer")
+        tokenizer = transformers.AutoTokenizer.from_pretrained("results/tokenizers/pieces")
+        torch.manual_seed(0)
+        FOLDERS[name](vocab_size=len(tokenizer), pad_token_id=1, eos_token_id=2).save_pretrained(name)
+        tokenizer.save_pretrained(name)
 
     def change(self, name="tiny", **settings):
         self.config["runs"][name] = merge(self.config["runs"][name], settings)
@@ -265,5 +293,6 @@ def beats(lab):
     found = {}
     for path in lab.path.glob("results/.jobs/train_run/*.ranks/rank-*.json"):
         with contextlib.suppress(OSError):
-            found[(beat := json.loads(path.read_text()))["rank"]] = beat
+            beat = json.loads(path.read_text())
+            found[beat["rank"]] = beat
     return found

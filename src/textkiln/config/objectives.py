@@ -1,23 +1,30 @@
 """The settings of each objective, and what it needs of the data."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from textkiln.config.base import Positive, Settings, Share
+from pydantic import Field, model_validator
+
+from textkiln.config.base import Count, Positive, Settings, Share, Whole
 
 
 class ObjectiveSettings(Settings):
     """`kind` names the module in `textkiln.objectives`."""
 
-    roles: ClassVar[tuple[str, ...]] = ("text",)
-    metrics: ClassVar[tuple[str, ...]] = ("loss",)
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "perplexity", "accuracy")
+    architecture: ClassVar[str | None] = None
+    """What it can train from scratch."""
+
+    def roles(self, available: set[str]) -> tuple[str, ...]:
+        """The roles that it reads of a corpus that has these. The first is divided by the layout."""
+        return ("text",)
 
     def layout(self, max_length: int) -> dict[str, Any]:
         """How shards are divided into examples: a function of `shards.layouts` and its arguments."""
-        return {"kind": "rows"}
+        return {"kind": "rows", "tokens": max_length}
 
 
 class Denoising(ObjectiveSettings):
-    metrics = ("loss", "perplexity", "accuracy")
+    architecture = "bart"
 
     kind: Literal["denoising"]
     mask_share: Share = 0.3
@@ -41,4 +48,65 @@ class Denoising(ObjectiveSettings):
         return {"kind": "blocks", "tokens": max_length - 2, "cross_documents": self.cross_documents}
 
 
-AnyObjective = Denoising
+class MaskedLM(ObjectiveSettings):
+    metrics = ("loss", "masked_loss", "masked_accuracy", "order_loss", "order_accuracy")
+    architecture = "megatron-bert"
+
+    kind: Literal["masked-lm"]
+    mask_share: Share = 0.15
+    longest_span: Count = 3
+    """In whole words."""
+    mask_token_share: Share = 0.8
+    random_token_share: Share = 0.1
+    """Of the chosen tokens. Those that become neither a mask nor a random token stay as they are."""
+    sentence_order: bool | None = None
+    """By default on, if the model has a head for it."""
+    short_share: Share = 0.1
+    """The share of examples whose length is drawn uniformly."""
+
+    @model_validator(mode="after")
+    def _shares_fit(self) -> Self:
+        if self.mask_token_share + self.random_token_share > 1:
+            raise ValueError("mask_token_share and random_token_share add up to more than 1")
+        return self
+
+    def layout(self, max_length: int) -> dict[str, Any]:
+        least = 1 if self.sentence_order is False else 2
+        return {
+            "kind": "passages",
+            "tokens": max_length - 1 - least,
+            "short_share": self.short_share,
+            "least_sentences": least,
+        }
+
+
+class WeightedRows(ObjectiveSettings):
+    weighted: bool = True
+    """Whether a row's loss is multiplied by its weight, if the corpus has that role."""
+
+
+class _Labelled(WeightedRows):
+    metrics = ("loss", "cross_entropy", "accuracy", "precision", "recall", "f1")
+
+    def roles(self, available: set[str]) -> tuple[str, ...]:
+        return ("text", "label")
+
+
+class Classification(_Labelled):
+    kind: Literal["classification"]
+
+
+class NoisyClassification(_Labelled):
+    architecture = "diffusion-transformer"
+
+    kind: Literal["noisy-classification"]
+    noise: Literal["absorbing_state", "uniform"]
+    time_steps: Whole = 0
+    """The number of discrete times. 0 is continuous time."""
+    time_conditioning: bool = False
+    """Whether the model is told the noise level."""
+    time_smoothing: bool = False
+    """Label smoothing by as much as the time, so that pure noise has a uniform target."""
+
+
+AnyObjective = Annotated[Denoising | MaskedLM | Classification | NoisyClassification, Field(discriminator="kind")]

@@ -138,8 +138,9 @@ class _RunLoader:
     def _check(self, keys: list[str], run: Run, own: dict[str, Any]) -> None:
         for name in run.data:
             _require(self.source, [*keys, "data"], "corpus", name, self.sections.corpora)
-            if missing := set(run.objective.roles) - self.sections.corpora[name].columns.by_role().keys():
-                example = ", ".join(f"{role}: COLUMN" for role in run.objective.roles)
+            available = set(self.sections.corpora[name].columns.by_role())
+            if missing := set(roles := run.objective.roles(available)) - available:
+                example = ", ".join(f"{role}: COLUMN" for role in roles)
                 message = f"{run.recipe} needs the role {min(missing)}. Give corpus '{name}' columns: {{{example}}}."
                 raise self.source.error([*keys, "data"], message)
         if run.steps:

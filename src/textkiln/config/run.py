@@ -15,7 +15,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class Model(Settings):
     """With `init_from`, the sizes are those of the model that is loaded, and only `dropout` applies."""
 
-    architecture: Literal["bart"] | None = None
+    architecture: str | None = None
     layers: Count = 6
     decoder_layers: Count | None = None
     """By default as many as `layers`."""
@@ -31,6 +31,8 @@ class Model(Settings):
     def _heads_divide_width(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        if self.architecture == "diffusion-transformer" and self.width // self.heads % 2:
+            raise ValueError("rotary attention turns pairs of channels, so width / heads must be even")
         return self
 
 
@@ -157,6 +159,10 @@ class Run(Settings):
             raise ValueError("order: by-shard reads each shard through, so it cannot keep shares. Make data a list")
         if self.skip_steps and self.skip_steps[0] > self.skip_steps[1]:
             raise ValueError("skip_steps is [first, last]")
+        if not self.init_from and self.model.architecture not in (None, self.objective.architecture):
+            raise ValueError(
+                f"model.architecture: this objective cannot train a {self.model.architecture} from scratch"
+            )
         if best and best not in self.objective.metrics:
             raise ValueError(f"checkpoint.keep_best: no metric '{best}'. {suggest(best, self.objective.metrics)}")
         if self.checkpoint.export_best and not best:

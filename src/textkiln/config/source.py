@@ -62,6 +62,8 @@ class Source:
         except ValidationError as error:
             problem = error.errors()[0]
         path = [*keys, *(key for key in problem["loc"] if key != "[key]")]
+        if problem["loc"][:1] == ("objective",) and len(problem["loc"]) > 1:
+            del path[len(keys) + 1]  # pydantic adds the objective's kind, which is no key
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "unknown_key":
             path.append(problem["ctx"]["key"])

@@ -107,10 +107,12 @@ class Head:
         self.score_chunk = torch.compile(_score_chunk)
 
     def __call__(
-        self, hidden: Tensor, matrix: Tensor, bias: Tensor | None, targets: Tensor, weights: Tensor | None = None
+        self, hidden: Tensor, matrix: Tensor | None, bias: Tensor | None, targets: Tensor, weights: Tensor | None = None
     ) -> TokenScores:
-        """`hidden` is [N, D], `matrix` [V, D], `bias` [V], `targets` and `weights` [N]."""
+        """`hidden` is [N, D], `matrix` [V, D], `bias` [V], `targets` and `weights` [N]. With no matrix, it is logits."""
         weights = torch.ones(len(targets), device=targets.device) if weights is None else weights
+        if matrix is None:
+            return TokenScores(*_score_chunk(hidden, targets, weights, self.smoothing, hidden.shape[1], False))
         bias = None if bias is None else bias.to(matrix.dtype)
         with_gradient = torch.is_grad_enabled()
         return TokenScores(*_Fused.apply(hidden.to(matrix.dtype), matrix, bias, targets, weights, self, with_gradient))

@@ -28,9 +28,15 @@ def load_config(folder: str, dropout: float | None) -> Any:
     return config
 
 
+def usable_positions(config: Any) -> int | None:
+    positions: int | None = getattr(config, "max_position_embeddings", None)
+    # RoBERTa and its relatives count from behind the padding id.
+    return positions - 2 if positions and config.model_type.endswith(("roberta", "camembert")) else positions
+
+
 def load_pretrained(auto_class: Any, folder: str, config: Any, vocabulary: Vocabulary, max_length: int) -> Any:
     """In fp32, with room for every id. Says which weights the folder lacks, as those start at random."""
-    if max_length > (positions := getattr(config, "max_position_embeddings", max_length)):
+    if max_length > (positions := usable_positions(config) or max_length):
         raise UserError(f"max_length is {max_length}, but the model in init_from has only {positions} positions.")
     try:
         model, report = auto_class.from_pretrained(

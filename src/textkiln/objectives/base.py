@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from torch.utils.data import default_convert
 
 from textkiln.config.run import ResolvedRun
 from textkiln.models.head import Head
+from textkiln.models.loading import load_config, load_pretrained
+from textkiln.shards.dataset import Row
 from textkiln.stream.batching import Shape
 from textkiln.stream.draw import Draw
 from textkiln.tokenization.vocabulary import Vocabulary
@@ -24,7 +27,7 @@ Batch = dict[str, Any]
 class Objective(ABC):
     terms: tuple[str, ...] = ("loss",)
     """The loss is the sum of these, each divided by its own count over the whole update."""
-    needs_mask: ClassVar[bool] = False
+    needs_mask = False
 
     def __init__(self, run: ResolvedRun) -> None:
         self.run, self.max_length = run, run.settings.max_length
@@ -75,6 +78,23 @@ class Objective(ABC):
     @abstractmethod
     def show(self, model: Any, example: Example) -> dict[str, str]:
         """The example and the model's answer, for people to read."""
+
+    @cached_property
+    def initial_config(self) -> Any:
+        """Of the model in `init_from`, or None."""
+        return self.run.initial_model and load_config(self.run.initial_model, self.run.settings.model.dropout)
+
+    def load_initial(self) -> Any:
+        assert self.run.initial_model
+        return load_pretrained(
+            self.auto_class, self.run.initial_model, self.initial_config, self.vocabulary, self.max_length
+        )
+
+    def weight(self, row: Row) -> float:
+        return row.weight if getattr(self.run.settings.objective, "weighted", False) else 1.0
+
+    def alone(self, example: Example, device: torch.device) -> Batch:
+        return to_device(self.batches([example], Shape(self.max_length, self.max_length))[0], device)
 
     def batches(self, examples: Sequence[Example], shape: Shape) -> list[Batch]:
         groups = shape.cut([self.length(example) for example in examples])

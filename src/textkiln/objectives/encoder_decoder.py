@@ -1,6 +1,5 @@
 """What objectives share that train a decoder to write a target for a source."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from textkiln.models import bart
-from textkiln.models.loading import load_config, load_pretrained
-from textkiln.objectives.base import Batch, Example, Objective, mask_or_none
+from textkiln.objectives.base import Batch, Example, mask_or_none
+from textkiln.objectives.tokens import HeadInput, TokenObjective, at_scored
 from textkiln.stream.batching import Shape
 
 
-class EncoderDecoder(Objective):
+class EncoderDecoder(TokenObjective):
     """Examples have a "source" and a "target", both with their special tokens."""
 
     @property
@@ -24,12 +23,13 @@ class EncoderDecoder(Objective):
         return transformers.AutoModelForSeq2SeqLM
 
     def build_model(self) -> Any:
-        sizes, folder = self.run.settings.model, self.run.initial_model
-        if not folder:
-            return bart.build(sizes, self.vocabulary, self.max_length)
-        return load_pretrained(
-            self.auto_class, folder, load_config(folder, sizes.dropout), self.vocabulary, self.max_length
-        )
+        if self.initial_config:
+            return self.load_initial()
+        return bart.build(self.run.settings.model, self.vocabulary, self.max_length)
+
+    def speed_up(self, model: Any) -> None:
+        if model.config.model_type != "bart":
+            super().speed_up(model)
 
     def length(self, example: Example) -> int:
         return max(len(example["source"]), len(example["target"]))
@@ -42,32 +42,30 @@ class EncoderDecoder(Objective):
             "real": mask_or_none(real),
             "target": target,
             "scored": np.flatnonzero(scored),
+            "labels": target[scored],
             "counts": {"loss": int(scored.sum())},
             "tokens": int(real.sum() + scored.sum()),
         }
 
     @staticmethod
-    def _decoder_inputs(model: Any, batch: Batch) -> Tensor:
-        return functional.pad(batch["target"][:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+    def _inputs(model: Any, batch: Batch) -> dict[str, Any]:
+        shifted = functional.pad(batch["target"][:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+        return {"input_ids": batch["source"], "attention_mask": batch["real"], "decoder_input_ids": shifted}
 
-    def _before_head(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
-        hidden = bart.decode(model, batch["source"], batch["real"], self._decoder_inputs(model, batch))
-        return hidden.flatten(0, 1).index_select(0, batch["scored"]), model.lm_head.weight, model.final_logits_bias[0]
+    def _forward(self, model: Any, batch: Batch) -> HeadInput:
+        inputs = self._inputs(model, batch)
+        if model.config.model_type != "bart":
+            return self.run_model(model, batch, **inputs, use_cache=False)[0]
+        return at_scored(bart.decode(model, *inputs.values()), batch), model.lm_head.weight, model.final_logits_bias[0]
 
     def sums(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        return self.head(*self._before_head(model, batch), batch["target"].flatten()[batch["scored"]])._asdict()
-
-    def metrics(self, sums: dict[str, np.ndarray], counts: dict[str, float]) -> dict[str, float]:
-        means = {name: float(value) / counts["loss"] for name, value in sums.items()}
-        return {"loss": means["loss"], "perplexity": math.exp(min(means["nll"], 700)), "accuracy": means["correct"]}
+        return self.score(self._forward(model, batch), batch)._asdict()
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
-        return functional.linear(*self._before_head(model, batch))
+        return self.logits_of(self._forward(model, batch))
 
     def stock_logits(self, model: Any, batch: Batch) -> Tensor:
-        inputs = self._decoder_inputs(model, batch)
-        logits: Tensor = model(input_ids=batch["source"], attention_mask=batch["real"], decoder_input_ids=inputs).logits
-        return logits.flatten(0, 1)[batch["scored"]]
+        return at_scored(model(**self._inputs(model, batch)).logits, batch)
 
     def show(self, model: Any, example: Example) -> dict[str, str]:
         source = torch.tensor(example["source"], device=model.device)[None]

@@ -66,9 +66,11 @@ class Bridge:
     def target(self, stage: str, run: str | None = None) -> Callable[[Any], list[str]]:
         def tickets(_: Any) -> list[str]:
             try:
-                return [str(job.ticket) for job in self._plan.target(stage, run)] if self._project else []
+                jobs = self._plan.target(stage, run) if self._project else []
             except UserError as error:
                 sys.exit(f"Error: {error}")
+            # Snakemake would run a rule without any input, and not say that there is nothing to be done.
+            return [str(job.ticket) for job in jobs] or [str(self._home / "Snakefile")]
 
         return tickets
 

@@ -184,9 +184,10 @@ class DataPlanner:
     def dataset(self, name: str, tokenizer: Stored, run: Run) -> tuple[Path, list[Job]]:
         """The list of a corpus's examples as a run divides them, and the job that makes it."""
         corpus, ids = self.corpus(name), tokenizer.record["digest"]
-        role, layout = run.objective.roles[0], run.objective.layout(run.max_length)
+        roles = run.objective.roles(set(self.project.corpora[name].columns.by_role()))
+        layout = run.objective.layout(run.max_length)
         versions = [STAGE_VERSIONS["shards"], STAGE_VERSIONS["examples"]]
-        path = STORE / "datasets" / f"{digest([versions, corpus.record['digests'], ids, role, layout])}.json"
+        path = STORE / "datasets" / f"{digest([versions, corpus.record['digests'], ids, roles, layout])}.json"
         if (key := (corpus.path, ids)) not in self._buckets:
             parts = {part["digest"]: part["bytes"] for part in corpus.record["parts"]}
             missing = {part: size for part, size in parts.items() if not store.shard(ids, part).exists()}
@@ -200,7 +201,7 @@ class DataPlanner:
             "name": name,
             "manifest": str(corpus.path),
             "tokenizer": str(tokenizer.path),
-            "role": role,
+            "roles": roles,
         }
         orders |= {"layout": layout, "dataset": str(path)}
         return path, self.ledger.want(

@@ -139,6 +139,10 @@ class Plan:
                 run = self.runs.run(name)
                 facts = run.model_dump(include={"name", "folder", "steps", "fingerprint", "datasets"})
                 scores = [str(self.runs.scores(name, step)) for step in self.runs.milestones(name)]
+                parent = self.resolver.resolve(name).parent
+                if parent and not parent.whole_state:
+                    alike = {key: value for key, value in run.fingerprinted.items() if key not in ("init_from", "seed")}
+                    facts["start"] = {"run": parent.name, "step": parent.step, "family": digest(alike)}
                 runs.append(facts | {"recipe": run.settings.recipe, "scores": scores})
         for name in self.project.corpora:
             with suppress(Pending, UserError):

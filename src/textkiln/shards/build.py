@@ -10,6 +10,7 @@ import numpy as np
 from textkiln import store
 from textkiln.config.data import SPLITS, TEXT_ROLES
 from textkiln.corpus.parts import Part
+from textkiln.errors import UserError
 from textkiln.files import atomic_file, atomic_folder, digest, read_record, write_record
 from textkiln.shards.indexed import Indexed, IndexedWriter
 from textkiln.shards.layouts import LAYOUTS
@@ -50,8 +51,11 @@ def _encode(part: Part, vocabulary: Vocabulary, folder: Path) -> int:
     return sum(tokens.values())
 
 
-def index_examples(name: str, manifest: str, tokenizer: str, role: str, layout: dict[str, Any], dataset: str) -> None:
-    """Divide each shard by the layout of its `role`, and list the shards by split."""
+def index_examples(
+    name: str, manifest: str, tokenizer: str, roles: list[str], layout: dict[str, Any], dataset: str
+) -> None:
+    """Divide each shard by the layout of the first of `roles`, and list the shards by split."""
+    role = roles[0]
     corpus, vocabulary = read_record(Path(manifest)), Vocabulary(Path(tokenizer))
     arguments = {key: value for key, value in layout.items() if key != "kind"}
     table_name = f"examples-{digest([role, layout, store.STAGE_VERSIONS['examples']])}.npy"
@@ -69,6 +73,10 @@ def index_examples(name: str, manifest: str, tokenizer: str, role: str, layout: 
             tokens = int(np.minimum(table["end_token"] - table["first_token"], table["limit"]).sum())
             described = {"path": str(shard), "source": part["source"], "examples": len(table), "tokens": tokens}
             splits[part["split"]].append(described | {"roles": record["roles"], "classes": record["classes"]})
+    if not splits["train"]:
+        raise UserError(f"corpora.{name}: the tokenizer leaves no token of the training text.")
+    if "label" in roles:
+        _check_labels(name, splits)
     measures = vocabulary.measure(sample_to_measure(corpus))
     write_record(
         Path(dataset), {"role": role, "table": table_name, "splits": splits, "notes": notes, "tokenizer": measures}
@@ -76,3 +84,20 @@ def index_examples(name: str, manifest: str, tokenizer: str, role: str, layout: 
     examples = ", ".join(f"{sum(shard['examples'] for shard in shards):,} {split}" for split, shards in splits.items())
     remarks = "".join(f"; {note}: {count:,}" for note, count in notes.items())
     log.info("Examples in %s: %s%s. The tokenizer gives %s.", name, examples, remarks, describe(measures))
+
+
+def _check_labels(name: str, splits: dict[str, list[dict[str, Any]]]) -> None:
+    labels = {split: {label for shard in shards for label in shard["classes"]} for split, shards in splits.items()}
+    if len(labels["train"]) < 2:
+        raise UserError(
+            f"corpora.{name}: every training row has the label {min(labels['train'])!r}. Is it the right column?"
+        )
+    for split, found in labels.items():
+        if unseen := sorted(found - labels["train"]):
+            raise UserError(f"corpora.{name}: the {split} split has labels that no training row has: {unseen[:5]}.")
+    spellings: dict[str, str] = {}
+    for label in sorted(labels["train"]):
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            raise UserError(
+                f"corpora.{name}: the labels {other!r} and {label!r} differ only in case. Spell them alike."
+            )

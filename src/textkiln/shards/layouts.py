@@ -50,12 +50,31 @@ def blocks(shard: Indexed, tokens: int, cross_documents: bool) -> Layout:
     return table, {"sentences cut across examples": int((shard.lengths > tokens).sum())}
 
 
-def rows(shard: Indexed) -> Layout:
-    """One example for each document."""
+def passages(shard: Indexed, tokens: int, short_share: float, least_sentences: int) -> Layout:
+    """Megatron's examples: sentences of one document, until they reach a limit. The objective cuts them to it."""
+    sentences, _ = _edges(shard)
+    random = np.random.default_rng(len(shard.tokens))
+    cuts, limits = [0], []
+    for end_of_document in np.unique(shard.documents)[1:].tolist():
+        while (first := cuts[-1]) < end_of_document:
+            limits.append(int(random.integers(2, tokens + 1)) if random.random() < short_share else tokens)
+            end = max(first + least_sentences, int(sentences.searchsorted(sentences[first] + limits[-1])))
+            cuts.append(end if end_of_document - end >= 2 else end_of_document)  # no sentence is left over alone
+    table = _table(shard, sentences[cuts[:-1]], sentences[cuts[1:]], np.array(limits))
+    return table, {
+        "documents of one sentence, used without an order to predict": int((np.diff(cuts) < least_sentences).sum()),
+        "sentences longer than an example, of which each pass sees a part": int((shard.lengths > tokens).sum()),
+    }
+
+
+def rows(shard: Indexed, tokens: int) -> Layout:
+    """One example for each document. The objective cuts it to length."""
     _, documents = _edges(shard)
     first, end = documents[:-1], documents[1:]
-    table = _table(shard, first[end > first], end[end > first], np.iinfo(np.int32).max)
-    return table, {"documents dropped for having no tokens": int((end == first).sum())}
+    return _table(shard, first[end > first], end[end > first], tokens), {
+        "documents dropped for having no tokens": int((end == first).sum()),
+        "documents longer than max_length, and so cut": int((end - first > tokens).sum()),
+    }
 
 
-LAYOUTS: dict[str, Callable[..., Layout]] = {"blocks": blocks, "rows": rows}
+LAYOUTS: dict[str, Callable[..., Layout]] = {"blocks": blocks, "passages": passages, "rows": rows}

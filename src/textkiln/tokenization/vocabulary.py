@@ -100,6 +100,11 @@ class Vocabulary:
         """Without special tokens: text that spells one is encoded as text."""
         return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def wrap(self, ids: np.ndarray, max_length: int) -> np.ndarray:
+        """Cut to length, with the special tokens that the tokenizer itself puts around a text."""
+        kept = ids[: max_length - len(self.prefix) - len(self.suffix)]
+        return np.concatenate([self.prefix, kept, self.suffix]).astype(np.int64)
+
     def decode(self, ids: Any, keep_special: bool = True) -> str:
         text: str = self._decoder.decode([int(id_) for id_ in ids], skip_special_tokens=not keep_special)
         return text

@@ -1,0 +1,50 @@
+"""What objectives share that predict tokens: the fused head on scored positions, and its scores."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from textkiln.models.head import TokenScores
+from textkiln.models.outputs import ends_in_linear_layer, without_output_layer
+from textkiln.objectives.base import Batch, Objective
+
+# States [N, D] at the scored positions, and the matrix and bias that make logits of them. With no matrix, they
+# are the logits.
+HeadInput = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def at_scored(states: Tensor, batch: Batch) -> Tensor:
+    return states.flatten(0, 1).index_select(0, batch["scored"])
+
+
+class TokenObjective(Objective):
+    """Batches have "scored", the flat positions that count, with their "labels" and perhaps "weights"."""
+
+    _fused = False
+
+    def speed_up(self, model: Any) -> None:
+        self._fused = ends_in_linear_layer(model)
+
+    def run_model(self, model: Any, batch: Batch, **inputs: Any) -> tuple[HeadInput, Any]:
+        """Also gives the model's whole output."""
+        if not self._fused:
+            output = model(**inputs)
+            return (at_scored(output[0], batch), None, None), output
+        with without_output_layer(model) as layer:
+            output = model(**inputs)
+        return (at_scored(output[0], batch), layer.weight, layer.bias), output
+
+    def score(self, head_input: HeadInput, batch: Batch) -> TokenScores:
+        return self.head(*head_input, batch["labels"], batch.get("weights"))
+
+    @staticmethod
+    def logits_of(head_input: HeadInput) -> Tensor:
+        states, matrix, bias = head_input
+        return states if matrix is None else functional.linear(states, matrix, bias)
+
+    def metrics(self, sums: dict[str, np.ndarray], counts: dict[str, float]) -> dict[str, float]:
+        means = {name: float(value) / counts["loss"] for name, value in sums.items()}
+        return {"loss": means["loss"], "perplexity": math.exp(min(means["nll"], 700)), "accuracy": means["correct"]}
