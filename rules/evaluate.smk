@@ -1,3 +1,9 @@
+rule generate:
+    """Write the predictions of every run that generates text."""
+    input:
+        plan.target("generate"),
+
+
 rule evaluate:
     """Score every export."""
     input:
@@ -21,5 +27,46 @@ rule evaluate_model:
         command=plan.command("evaluate_model.py"),
     message:
         "Evaluating: {wildcards.job}"
+    shell:
+        "exec {params.command:q} {output:q}"
+
+
+rule generate_text:
+    """Write a prediction for each held-out source."""
+    input:
+        plan.needs("generate_text"),
+    output:
+        touch(plan.ticket("generate_text")),
+    log:
+        plan.log("generate_text"),
+    conda:
+        "../envs/textkiln.yaml"
+    threads: plan.local_cores
+    resources:
+        **plan.allocation("generate_text"),
+    params:
+        command=plan.command("generate_text.py"),
+    message:
+        "Generating: {wildcards.job}"
+    shell:
+        "exec {params.command:q} {output:q}"
+
+
+rule score_text:
+    """Score saved predictions against their references."""
+    input:
+        plan.needs("score_text"),
+    output:
+        touch(plan.ticket("score_text")),
+    log:
+        plan.log("score_text"),
+    conda:
+        "../envs/textkiln.yaml"
+    resources:
+        **plan.placement(),
+    params:
+        command=plan.command("score_text.py"),
+    message:
+        "Scoring: {wildcards.job}"
     shell:
         "exec {params.command:q} {output:q}"

@@ -1,6 +1,7 @@
 """A small project in a folder, driven through real Snakemake or, for speed, job by job in this process."""
 
 import contextlib
+import importlib
 import json
 import logging
 import multiprocessing
@@ -56,20 +57,39 @@ LABELLED = {
     "corpora": {"labelled": {"files": "data/*.jsonl", "columns": {"text": "text", "label": "label"}}},
     "data": ["labelled"],
 }
+PAIRS = {
+    "corpora": {
+        "pairs": {"files": "data/{source}.jsonl", "columns": {"source": "text", "target": "start", "weight": "weight"}}
+    },
+    "data": ["pairs"],
+}
 RECIPES = {
     "bart-denoising": {},
     "bert-megatron": {},
     "diffusion-classifier": LABELLED | {"objective": {"noise": "uniform", "time_conditioning": True}},
+    "mt5-xlsum": PAIRS | {"init_from": None, "generation": {"max_length": 6, "examples": 5}},
+    "finetune-sweep": PAIRS | {"generation": {"max_length": 6, "examples": 5}},
     "classify": LABELLED | {"init_from": "encoder"},
 }
 
 
-def _encoder(**ids):
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    return transformers.BertForMaskedLM(transformers.BertConfig(**sizes, **ids))
-
-
-FOLDERS = {"encoder": _encoder}
+_BERT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+_GPT = {"n_embd": 16, "n_layer": 1, "n_head": 2}
+_BART = {
+    f"{half}_{key}": size
+    for half in ("encoder", "decoder")
+    for key, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 32}.items()
+}
+# Small stock models that `init_from` can name: the class and its sizes.
+FOLDERS = {
+    "encoder": ("BertForMaskedLM", _BERT),
+    "roberta": ("RobertaForMaskedLM", _BERT),
+    "gpt2": ("GPT2LMHeadModel", _GPT),
+    "gpt1": ("OpenAIGPTLMHeadModel", _GPT),
+    "bart-folder": ("BartForConditionalGeneration", _BART | {"d_model": 16}),
+    "pegasus": ("PegasusForConditionalGeneration", _BART | {"d_model": 16}),  # whose output layer cannot be fused
+    "mt5": ("MT5ForConditionalGeneration", {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}),
+}
 
 
 def unavailable(what):
@@ -143,7 +163,10 @@ class Lab:
         self.make("tokenizer")
         tokenizer = transformers.AutoTokenizer.from_pretrained("results/tokenizers/pieces")
         torch.manual_seed(0)
-        FOLDERS[name](vocab_size=len(tokenizer), pad_token_id=1, eos_token_id=2).save_pretrained(name)
+        kind, sizes = getattr(transformers, FOLDERS[name][0]), FOLDERS[name][1]
+        kind(kind.config_class(vocab_size=len(tokenizer), pad_token_id=1, eos_token_id=2, **sizes)).save_pretrained(
+            name
+        )
         tokenizer.save_pretrained(name)
 
     def change(self, name="tiny", **settings):
@@ -193,11 +216,16 @@ class Outcome(str):
         return [rule for rule in re.findall(r"Finished jobid: \d+ \(Rule: (\S+)\)", self) if "_" in rule]
 
 
-def _execute(job, orders):
-    if job.rule in ("train_run", "evaluate_model"):
-        from textkiln.evaluation.job import work as evaluate
+RANK_MODULES = {
+    "train_run": "training.loop",
+    "evaluate_model": "evaluation.job",
+    "generate_text": "evaluation.generation",
+}
 
-        (work if job.rule == "train_run" else evaluate)(ResolvedRun(**orders["run"]), orders, World())
+
+def _execute(job, orders):
+    if module := RANK_MODULES.get(job.rule):
+        importlib.import_module(f"textkiln.{module}").work(ResolvedRun(**orders["run"]), orders, World())
         return
     logger = logging.getLogger("textkiln")
     saved = sys.argv, logger.handlers, logger.propagate, {number: signal.getsignal(number) for number in STOP_SIGNALS}
@@ -284,7 +312,7 @@ def wait_until(condition, process=None, seconds=300):
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
         assert process is None or process.poll() is None, "the process has exited"
-        time.sleep(0.05)
+        time.sleep(0.2)
     return value
 
 
@@ -296,3 +324,27 @@ def beats(lab):
             beat = json.loads(path.read_text())
             found[beat["rank"]] = beat
     return found
+
+
+# Runs before the ranks start. Each launch trains seven steps and then waits for the test, whatever the machine's speed.
+PACE = """
+import os, time
+if "RANK" in os.environ:
+    from textkiln.cluster.pulse import Phase, Pulse
+    at, steps = Pulse.at, []
+    def paced(self, phase, step=None):
+        at(self, phase, step)
+        if phase == Phase.LOADING_DATA:
+            steps.append(step)
+            deadline = self.launch.stop_at or float("inf")
+            while len(steps) > 7 and not (os.path.exists("hurry") or self.stop_requested or time.time() > deadline):
+                time.sleep(0.1)
+    Pulse.at = paced
+"""
+
+
+def paced():
+    """The environment for ranks that wait until the file `hurry` exists."""
+    Path("pace").mkdir()
+    Path("pace/sitecustomize.py").write_text(PACE)
+    return {"PYTHONPATH": str(Path("pace").absolute())}

@@ -91,7 +91,7 @@ def test_the_cosine_schedule_has_its_floors():
 def test_times_are_stratified_over_all_ranks(lab, time_steps):
     run = lab.add_run(recipe="diffusion-classifier", batch_size=40, objective={"time_steps": time_steps}).resolve()
     parts = [Updates(objective_of(run), Order.of(run), Shape(100, 32), rank, 3)[2] for rank in range(3)]
-    sigma = torch.cat([batch["sigma"] for part in parts for batch in part["batches"]]).double().numpy()
+    sigma = np.concatenate([batch["sigma"] for part in parts for batch in part["batches"]]).astype(float)
     times = np.sort(-np.expm1(-sigma) / 0.999)
     if time_steps:
         assert np.abs(np.unique(times.round(4), return_counts=True)[1] - 10).max() <= 1
@@ -168,7 +168,7 @@ def test_a_sweep_over_pretraining_steps_is_plotted(lab):
         "task", recipe="classify", data="five", init_from="bert", sweep={"init_from": ["bert@2", "bert"]}
     ).make()
     assert "Score by pretraining step" in Path("results/report.html").read_text()
-    assert state(lab.folder("task_init_from-bert-2"))["classifier.weight"].shape == (5, 16)
+    assert state(lab.folder("task_bert-2"))["classifier.weight"].shape == (5, 16)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_durations(text, minutes):
         ("continue_from: r", "circle"),
         ("continue_from: q@5", "no run 'q'"),
         ("checkpoint: {keep_best: los}", "Did you mean 'loss'"),
-        ("sweep: {seed: 3}", "list of values"),
+        ("sweep: {seed: 3}", "sweep.seed: .*valid list"),
         ("sweep: {optimiser.lr: [1]}", "Did you mean 'optimizer'"),
     ],
 )
@@ -130,3 +130,19 @@ def test_the_shipped_configurations_are_valid(path, tmp_path, monkeypatch):
 def test_planning_imports_no_torch():
     code = "import sys, textkiln.planning.bridge; print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_the_fine_tuning_sweep_has_the_originals_16_runs(load):
+    runs = load(base=(ROOT / "config/finetune-sweep.yaml").read_text()).runs
+    assert len(runs) == 16
+    assert (
+        runs["triplets_gpt2-xl_weighted-true"].resources.memory
+        == 2 * runs["triplets_gpt2_weighted-true"].resources.memory
+    )
+
+
+def test_a_sweep_leaves_out_what_is_excluded(load):
+    sweep = "sweep: {seed: [1, 2, 3], batch_size: [4, 8]}\nsweep_exclude: [{seed: [1, 2], batch_size: %d}]"
+    assert [(run.seed, run.batch_size) for run in load(sweep % 8).runs.values()] == [(1, 4), (2, 4), (3, 4), (3, 8)]
+    with pytest.raises(UserError, match="9, which is no swept value of batch_size"):
+        load(sweep % 9)

@@ -5,6 +5,7 @@ import random
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -149,3 +150,28 @@ def test_file_names_give_source_and_split():
     files = find_files("c", Corpus(files="d/{source}_{split}.jsonl"))
     expected = [("chinese_simplified", "train"), ("chinese_simplified", "valid"), ("thai", "test")]
     assert [(file.source, file.split) for file in files] == expected
+
+
+def test_aligned_files_give_the_same_pairs_as_a_table_and_must_be_equally_long():
+    write_jsonl("a.jsonl", [{"text": "One.\rSame line.", "summary": "1"}, {"text": "Two.", "summary": "2"}])
+    Path("a.source").write_bytes(b"One.\rSame line.\r\nTwo.\n")
+    Path("a.target").write_text("1\n2")
+    assert read("a.source")["parts"] == read("a.jsonl", columns={"source": "text", "target": "summary"})["parts"]
+    Path("a.target").write_text("1\n2\n3\n4\n")
+    with pytest.raises(UserError, match=r"a\.source has 2 lines, but a\.target has 4"):
+        read("a.source")
+
+
+def test_weights_from_a_numpy_file_equal_those_from_a_column():
+    Path("a.csv").write_text("text,w\nOne,0.75\n\nTwo,0.5\n")
+    np.save("w.npy", [[0.25, 0.75], [0.5, 0.5]])
+    assert read("a.csv", weights="w.npy")["parts"] == read("a.csv", columns={"text": "text", "weight": "w"})["parts"]
+    np.save("w.npy", [1, 2, 3])
+    with pytest.raises(UserError, match=r"w\.npy has 3 weights, but a\.csv has 2 rows"):
+        read("a.csv", weights="w.npy")
+
+
+def test_lower_casing_moves_no_document_to_another_split():
+    write_jsonl("a.jsonl", paragraphs()[:100])
+    cased, lower = (documents(read("a.jsonl", split={"test": 0.3}, lowercase=flag), "test") for flag in (False, True))
+    assert lower == [[sentence.lower() for sentence in document] for document in cased] != cased

@@ -17,6 +17,7 @@ from textkiln.evaluation.scoring import Sample
 from textkiln.files import read_record
 from textkiln.models import bert
 from textkiln.objectives import masked_lm, objective_of
+from textkiln.objectives.base import to_device
 from textkiln.stream.batching import Shape
 
 MODEL = "results/runs/tiny/model"
@@ -110,7 +111,7 @@ def test_loss_and_gradient_equal_those_of_the_stock_class(lab):
     objective, _, made = examples_of(
         lab.add_run(recipe="bert-megatron", max_length=128, model={"dropout": 0}).resolve(), 20
     )
-    (batch,) = objective.batches(made, Shape(10**6, 128))
+    (batch,) = map(to_device, objective.batches(made, Shape(10**6, 128)))
     stock = objective.build_model()
     torch.nn.init.normal_(stock.bert.encoder.layer[0].attention.self.query.weight)  # so that attention is not uniform
     objective.speed_up(fused := copy.deepcopy(stock))

@@ -10,9 +10,13 @@ from textkiln.stream.order import Order
 from textkiln.stream.permutation import hashed, permute
 
 
-def order(sizes, shares, kind="mixed", seed=0):
-    corpora = [Examples([{"examples": size, "tokens": size} for size in shards]) for shards in sizes]
-    return Order(corpora, shares, kind, seed)
+def order(sizes, shares, kind="mixed", seed=0, block=1):
+    streams = {
+        str(n): Examples([{"examples": size, "tokens": size} for size in shards]) for n, shards in enumerate(sizes)
+    }
+    return Order(
+        streams, [share or sum(shards) for share, shards in zip(shares, sizes, strict=True)], kind, seed, block
+    )
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 64, 65, 1000, 4097])

@@ -80,7 +80,7 @@ def test_more_steps_continue_the_run_and_fewer_go_back_to_a_kept_step(done):
     done.change(steps=6)
     assert heavy(done.make()) == []
     done.change(steps=7)
-    with pytest.raises(UserError, match="past step 7, and has no checkpoint of it. It has these: 6, 9"):
+    with pytest.raises(UserError, match=r"past step 7, and has no checkpoint of it. It has these: 6, 9"):
         done.make()
 
 

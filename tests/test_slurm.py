@@ -7,25 +7,13 @@ from pathlib import Path
 
 import pytest
 from cluster import Cluster
-from support import assert_identical, beats, metrics, on_ranks, state, train, wait_until
+from support import assert_identical, beats, metrics, on_ranks, paced, state, train, wait_until
 
 from textkiln.files import read_record
 
 pytestmark = pytest.mark.slurm
 
 TWO_NODES = {"nodes": 2, "ranks_per_node": 1, "cpus_per_node": 1, "memory": "4G"}
-# Runs before the ranks start. It slows each step, so that a test has time to interfere whatever the machine's speed.
-PACE = """
-import os, time
-if "RANK" in os.environ:
-    from textkiln.cluster.pulse import Phase, Pulse
-    at = Pulse.at
-    def paced(self, phase, step=None):
-        at(self, phase, step)
-        if phase == Phase.LOADING_DATA and not os.path.exists("hurry"):
-            time.sleep(0.5)
-    Pulse.at = paced
-"""
 
 
 @pytest.fixture
@@ -42,11 +30,9 @@ def cluster(lab):
 
 
 def slow_run(lab, saving=None, **resources):
-    """A run that would take five minutes, and takes seconds once the file `hurry` exists."""
-    Path("pace").mkdir()
-    Path("pace/sitecustomize.py").write_text(PACE)
-    resources = TWO_NODES | {"env": {"PYTHONPATH": str(Path("pace").absolute())}} | resources
-    lab.add_run(steps=600, checkpoint=saving or {}, validation={"every_steps": 300}, resources=resources).make("shards")
+    """A run that does not end until the file `hurry` exists."""
+    resources = TWO_NODES | {"env": paced()} | resources
+    lab.add_run(steps=50, checkpoint=saving or {}, validation={"every_steps": 20}, resources=resources).make("shards")
 
 
 def launches(lab):
@@ -55,9 +41,9 @@ def launches(lab):
 
 
 def next_launch(lab, slurm, count):
-    """Wait until launch number `count` has trained a few steps."""
+    """Wait until launch number `count` has trained its seven steps."""
     wait_until(lambda: len(launches(lab)) >= count, slurm.controllers[-1])
-    return slurm.training(launches(lab)[-1]["from_step"] + 3)
+    return slurm.training(launches(lab)[-1]["from_step"] + 7)
 
 
 def finish_as_if_unbroken(lab, slurm, ranks=2):
@@ -114,8 +100,9 @@ def test_the_whole_workflow_runs_on_two_by_two_ranks_with_all_that_a_job_can_ask
 
 def test_a_time_limit_a_signal_and_preemptions_requeue_one_job_and_lose_no_step(lab, cluster):
     slurm = cluster()
-    slow_run(lab, partition="scavenge", runtime=2, stop_margin="70s", constraint="a100")
-    slurm.start("train", "--retries", "0")
+    slow_run(lab, partition="scavenge", runtime=3, stop_margin="140s", constraint="a100")
+    wait_until(lambda: beats(lab), slurm.start("train", "--retries", "0"))
+    slurm.run("scontrol", "update", f"job={slurm.jobs()[0]['JobId']}", "TimeLimit=30")  # for the launches to come
     next_launch(lab, slurm, 2)  # after the deadline
     slurm.run("scancel", "--signal=USR1", slurm.jobs()[0]["JobId"])
     for count, grace in ((3, 0), (4, 60)):
@@ -131,14 +118,19 @@ def test_a_time_limit_a_signal_and_preemptions_requeue_one_job_and_lose_no_step(
 def test_a_node_crash_and_a_killed_rank_cost_only_the_steps_since_the_last_checkpoint(lab, cluster):
     slurm = cluster()
     slow_run(lab, {"every_steps": 5})
+
+    def saved_and_beyond(count):
+        second_rank = next_launch(lab, slurm, count)[1]
+        wait_until(lambda: lab.folder().newest_step() == 5 * count)
+        return second_rank
+
     slurm.start("train", "--retries", "0")
-    slurm.crash(slurm.training(8)[1]["host"])
-    wait_until(lambda: len(launches(lab)) == 2, slurm.controllers[-1])
-    victim = slurm.training(launches(lab)[1]["from_step"] + 8)[1]
+    slurm.crash(saved_and_beyond(1)["host"])
+    victim = saved_and_beyond(2)
     kill = ["srun", "-w", victim["host"], "--mem=10", "sh", "-c", f"kill -KILL {victim['pid']}"]
     slurm.run(*kill)
     finish_as_if_unbroken(lab, slurm)
-    assert [launch["from_step"] > 0 for launch in launches(lab)] == [False, True, True]
+    assert [launch["from_step"] for launch in launches(lab)] == [0, 5, 10]
     assert len(slurm.jobs()) == 1
     assert f"Dead: rank 1 on {victim['host']}" in "".join(
         path.read_text() for path in Path("results/logs").rglob("*.log")

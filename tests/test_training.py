@@ -3,6 +3,7 @@
 import copy
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from textkiln.config.run import Optimizer
 from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Sample, Scorer, total
 from textkiln.objectives import objective_of
+from textkiln.objectives.base import to_device
 from textkiln.store import RunFolder
 from textkiln.stream.batching import Shape
 from textkiln.training.optimizers import build_optimizer, prepare_step
@@ -104,7 +106,7 @@ def test_an_fp16_overflow_repeats_the_update_and_loses_no_example(lab):
 def test_the_gradient_is_that_of_stock_transformers_mean_loss(lab):
     run = lab.add_run(model=NO_DROPOUT, performance={"micro_batch_size": 100}).resolve()
     trainer = Trainer(run, World())
-    model, (batch,) = copy.deepcopy(trainer.updater.placed.losses.model), trainer.updates[1]["batches"]
+    model, (batch,) = copy.deepcopy(trainer.updater.placed.losses.model), map(to_device, trainer.updates[1]["batches"])
     labels = batch["target"].masked_fill(batch["target"] == model.config.pad_token_id, -100)
     assert (labels == -100).any()
     model(input_ids=batch["source"], attention_mask=batch["real"], labels=labels).loss.backward()
@@ -169,7 +171,12 @@ def test_adam_can_place_its_epsilon_as_fairseq_does():
     torch.manual_seed(0)
     settings = Optimizer(lr=0.1, betas=(0.9, 0.98), eps=1e-2, eps_before_bias_correction=True, weight_decay=0.01)
     ours = torch.nn.Parameter(torch.randn(20))
-    optimizer, expected, mean, square = build_optimizer(settings, {"w": ours}), ours.detach().clone(), 0, 0
+    optimizer, expected, mean, square = (
+        build_optimizer(settings, SimpleNamespace(parameters={"w": ours})),
+        ours.detach().clone(),
+        0,
+        0,
+    )
     for step in range(1, 6):
         ours.grad = torch.randn(20) / 10
         mean, square = 0.9 * mean + 0.1 * ours.grad, 0.98 * square + 0.02 * ours.grad**2

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import ROOT, SNAKEMAKE, assert_identical, beats, metrics, on_ranks, state, train, wait_until
+from support import ROOT, SNAKEMAKE, assert_identical, beats, metrics, on_ranks, paced, state, train, wait_until
 
 from textkiln.files import read_record
 
@@ -84,8 +84,8 @@ def start(lab):
 
 
 def test_ctrl_c_a_dead_rank_and_a_stuck_rank_end_the_job_and_the_same_command_goes_on(lab):
-    two_ranks = {"ranks_per_node": 2}
-    lab.add_run(steps=400, checkpoint={"every_steps": 10}, validation={"every_steps": 200}, resources=two_ranks)
+    two_ranks = {"ranks_per_node": 2, "env": paced()}
+    lab.add_run(steps=40, checkpoint={"every_steps": 5}, resources=two_ranks)
     unbroken = lab.resolve(folder="unbroken")
 
     def disturb(action, after_step):
@@ -96,14 +96,15 @@ def test_ctrl_c_a_dead_rank_and_a_stuck_rank_end_the_job_and_the_same_command_go
         wait_until(lambda: not beats(lab))
         return Path("controller.log").read_text()
 
-    log = disturb(lambda controller, _: os.killpg(controller.pid, signal.SIGINT), 3)
+    log = disturb(lambda controller, _: os.killpg(controller.pid, signal.SIGINT), 7)
     assert f"has stopped and is saved at step {lab.folder().newest_step()}" in lab.folder().log.read_text(), log
     assert "Error: Dead: rank 1 on" in disturb(
-        lambda _, pid: os.kill(pid, signal.SIGKILL), lab.folder().newest_step() + 12
+        lambda _, pid: os.kill(pid, signal.SIGKILL), lab.folder().newest_step() + 7
     )
     lab.change(resources={"stall_timeout": "25s"})
-    assert "Stuck: rank 1 on" in disturb(lambda _, pid: os.kill(pid, signal.SIGSTOP), lab.folder().newest_step() + 3)
+    assert "Stuck: rank 1 on" in disturb(lambda _, pid: os.kill(pid, signal.SIGSTOP), lab.folder().newest_step() + 7)
     lab.change(resources={"stall_timeout": 5})
+    Path("hurry").touch()
     lab.snakemake("train")
 
     on_ranks(2, train, unbroken, None)

@@ -1,5 +1,5 @@
 from textkiln.cluster.jobs import running_job
-from textkiln.cluster.supervise import evaluate
+from textkiln.cluster.supervise import run_ranks
 
 with running_job() as (job, orders):
-    evaluate(job, orders)
+    run_ranks(job, orders, "textkiln.evaluation.job")

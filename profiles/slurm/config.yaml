@@ -15,4 +15,5 @@ set-resources:
   train_tokenizer: {mem_mb: 32000, runtime: 240}
   encode_shards: {mem_mb: 4000, runtime: 240}
   index_examples: {mem_mb: 4000, runtime: 120}
+  score_text: {mem_mb: 8000, runtime: 240}
   export_model: {mem_mb: 24000, runtime: 60}

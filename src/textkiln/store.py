@@ -17,7 +17,17 @@ EXPORT_RECORD = "provenance.json"
 PRETRAINED_RECORD = "origin.json"
 
 # Raise a number when the stage's code gives another result: that, and no other change of code, reruns the stage.
-STAGE_VERSIONS = {"corpus": 1, "tokenizer": 1, "shards": 1, "examples": 1, "train": 1, "evaluate": 1, "report": 1}
+STAGE_VERSIONS = {
+    "corpus": 1,
+    "tokenizer": 1,
+    "shards": 1,
+    "examples": 1,
+    "train": 1,
+    "evaluate": 1,
+    "generate": 1,
+    "score": 1,
+    "report": 1,
+}
 
 
 def text_part(part_digest: str) -> Path:
@@ -82,6 +92,9 @@ class RunFolder:
 
     def scores(self, step: int, key: str) -> Path:
         return self.path / "scores" / f"{step}-{key}.json"
+
+    def predictions(self, step: int, key: str) -> Path:
+        return self.path / "predictions" / f"{step}-{key}.jsonl"
 
     def explain_divergence(self, name: str) -> str:
         cause = read_record(self.diverged)["cause"] if self.diverged.exists() else "the loss is not finite"

@@ -43,7 +43,7 @@ class Launcher:
         on_stop_signals(self.signalled.set)
 
     def run(self, module: str, orders: Path, output: Path, last_step: int | None = None) -> Ending:
-        """Run `python -m module orders` in every rank, appending what they print to `output`.
+        """Run the module's `work` in every rank, appending what they print to `output`.
 
         With `last_step`, the ranks train: they are shown as a progress bar, and can be asked to save and stop.
         """
@@ -59,7 +59,7 @@ class Launcher:
             tail.seek(0, os.SEEK_END)
             # In a session of their own, the ranks hear of Ctrl-C from us and can save in peace.
             process = subprocess.Popen(
-                self._on_each_node([*command, "-m", module, str(orders)], launch),
+                self._on_each_node([*command, "-m", "textkiln.cluster.rank", module, str(orders)], launch),
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,

@@ -27,7 +27,7 @@ def pilot(job: Job, orders: dict[str, Any]) -> None:
     trial = job.file(".trial.json")
     shutil.rmtree(folder.path, ignore_errors=True)
     try:
-        for module, done in (("training.hardware_check", 0), ("training", steps // 2), ("training", steps)):
+        for module, done in (("training.hardware_check", 0), ("training.loop", steps // 2), ("training.loop", steps)):
             write_record(trial, {"run": run.model_dump(mode="json"), "until": run.origin_step + done})
             ending = launcher.run(f"textkiln.{module}", trial, folder.log, run.origin_step + done if done else None)
             if ending.kind == "stopped":
@@ -81,9 +81,9 @@ def _describe(name: str, f: dict[str, Any]) -> str:
   throughput    {f["tokens_per_second"]:,.0f} tokens/s, {f["seconds_per_step"]:.3g} s a step
   data          {f["data_wait_share"]:.1%} of the time spent waiting
   all-reduce    {all_reduce}
-  slowest node  {f["slowest_node"]}, {min(speeds.values()):.3g} TFLOP/s a rank; the fastest has {max(speeds.values()):.3g}
+  slowest node  {f["slowest_node"]}, {min(speeds.values()):.3g} TFLOP/s a rank; best: {max(speeds.values()):.3g}
   peak memory   {f["peak_gpu_bytes"] / gib:.1f} GiB on a GPU, {f["peak_host_bytes"] / gib:.1f} GiB of RAM in one rank
   checkpoint    {f["checkpoint_bytes"] / gib:.3g} GiB, written in {f["save_seconds"]} s
   resume        from step {f["resumed_from_step"]}, ready in {f["resume_seconds"]} s
-  projection    {f["projected_hours"]:,.2f} hours, {f["projected_gpu_hours"]:,.1f} GPU-hours, without validation and queueing
+  projection    {f["projected_hours"]:,.2f} hours, {f["projected_gpu_hours"]:,.1f} GPU-hours of pure training
 """

@@ -15,8 +15,8 @@ from textkiln.errors import UserError
 from textkiln.files import read_record
 
 
-def main(module: str) -> None:
-    """Call the module's `work(run, orders, world)` with the orders named on the command line.
+def main(module: str, orders_file: str) -> None:
+    """Call the module's `work(run, orders, world)`.
 
     It is imported here, after signals are handled, since importing torch takes seconds.
     """
@@ -32,7 +32,7 @@ def main(module: str) -> None:
     try:
         from textkiln.cluster.world import World
 
-        orders = read_record(Path(sys.argv[1]))
+        orders = read_record(Path(orders_file))
         run = ResolvedRun(**orders["run"])
         world = World.join(pulse, launch.device if launch else run.settings.performance.device)
         finished = importlib.import_module(module).work(run, orders, world)
@@ -48,3 +48,7 @@ def main(module: str) -> None:
     # Leave at once: destructors could wait for ranks that are gone.
     sys.stderr.flush()
     os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

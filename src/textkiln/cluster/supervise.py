@@ -26,8 +26,9 @@ def require_finished(ending: Ending) -> None:
         raise JobFailed(ending.message or "Interrupted.")
 
 
-def evaluate(job: Job, orders: dict[str, Any]) -> None:
-    require_finished(Launcher(job, orders).run("textkiln.evaluation", job.orders, job.file(".out")))
+def run_ranks(job: Job, orders: dict[str, Any], module: str) -> None:
+    """For work that simply starts again if it is interrupted."""
+    require_finished(Launcher(job, orders).run(module, job.orders, job.file(".out")))
 
 
 def train(job: Job, orders: dict[str, Any]) -> None:
@@ -39,7 +40,7 @@ def train(job: Job, orders: dict[str, Any]) -> None:
         return
     _wait_for_writer(folder, launcher)
     before = folder.newest_step()
-    ending = launcher.run("textkiln.training", job.orders, folder.log, orders["until"])
+    ending = launcher.run("textkiln.training.loop", job.orders, folder.log, orders["until"])
     if ending.kind in ("finished", "refused"):
         return require_finished(ending)
 

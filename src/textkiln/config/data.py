@@ -1,11 +1,11 @@
 """Settings of corpora and tokenizers."""
 
 import codecs
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from textkiln.config.base import Bytes, Count, Settings, Share, Strings, Whole
+from textkiln.config.base import Bytes, Count, Settings, Share, Strings, Whole, as_list
 
 SPLITS = ("train", "valid", "test")
 TEXT_ROLES = ("text", "source", "target")
@@ -46,7 +46,7 @@ class Split(Settings):
 class Corpus(Settings):
     files: Strings = Field(min_length=1)
     """Paths or globs. `{source}` and `{split}` in them name each file's source (its language) and split."""
-    format: Literal["jsonl", "csv", "tsv", "parquet", "lines", "sentences"] | None = None
+    format: Literal["jsonl", "csv", "tsv", "parquet", "lines", "sentences", "aligned"] | None = None
     """By default, taken from each file's extension."""
     encoding: str = "utf-8"
     quoting: bool = True
@@ -54,6 +54,9 @@ class Corpus(Settings):
     language: str | None = None
     """An ISO 639 code, for sentence splitting. By default a file's `{source}`, or else English."""
     columns: Columns = Columns(text="text")
+    weights: str | None = None
+    """A .npy file with a weight for each row of the corpus's one file."""
+    lowercase: bool = False
     split: Split | None = None
     """Applies to files that name no split. If given, it also applies to those that name `train`."""
     shard_size: Bytes = 256 * 1024**2
@@ -61,6 +64,26 @@ class Corpus(Settings):
     on_error: Literal["stop", "skip"] = "stop"
     max_errors: Whole = 1000
     """Bad rows per file that `on_error: skip` tolerates."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _roles_of_aligned_files(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "columns" not in values:
+            patterns = as_list(values.get("files"))
+            by_name = isinstance(patterns, list) and any(str(pattern).endswith(".source") for pattern in patterns)
+            if by_name or values.get("format") == "aligned":
+                return values | {"columns": {"source": "source", "target": "target"}}
+        return values
+
+    @model_validator(mode="after")
+    def _one_kind_of_weight(self) -> Self:
+        if self.weights and self.columns.weight:
+            raise ValueError("take weights from a column or from a file, not both")
+        return self
+
+    @property
+    def roles(self) -> list[str]:
+        return [*self.columns.by_role(), *(["weight"] if self.weights else [])]
 
     @field_validator("encoding")
     @classmethod

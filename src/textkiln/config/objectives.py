@@ -11,20 +11,20 @@ class ObjectiveSettings(Settings):
     """`kind` names the module in `textkiln.objectives`."""
 
     metrics: ClassVar[tuple[str, ...]] = ("loss", "perplexity", "accuracy")
-    architecture: ClassVar[str | None] = None
+    architectures: ClassVar[tuple[str, ...]] = ()
     """What it can train from scratch."""
 
     def roles(self, available: set[str]) -> tuple[str, ...]:
         """The roles that it reads of a corpus that has these. The first is divided by the layout."""
         return ("text",)
 
-    def layout(self, max_length: int) -> dict[str, Any]:
+    def layout(self, max_length: int, role: str) -> dict[str, Any]:
         """How shards are divided into examples: a function of `shards.layouts` and its arguments."""
         return {"kind": "rows", "tokens": max_length}
 
 
 class Denoising(ObjectiveSettings):
-    architecture = "bart"
+    architectures = ("bart",)
 
     kind: Literal["denoising"]
     mask_share: Share = 0.3
@@ -44,13 +44,13 @@ class Denoising(ObjectiveSettings):
     cross_documents: bool = True
     """Whether a block may hold the end of one document and the start of the next."""
 
-    def layout(self, max_length: int) -> dict[str, Any]:
+    def layout(self, max_length: int, role: str) -> dict[str, Any]:
         return {"kind": "blocks", "tokens": max_length - 2, "cross_documents": self.cross_documents}
 
 
 class MaskedLM(ObjectiveSettings):
     metrics = ("loss", "masked_loss", "masked_accuracy", "order_loss", "order_accuracy")
-    architecture = "megatron-bert"
+    architectures = ("megatron-bert",)
 
     kind: Literal["masked-lm"]
     mask_share: Share = 0.15
@@ -70,7 +70,7 @@ class MaskedLM(ObjectiveSettings):
             raise ValueError("mask_token_share and random_token_share add up to more than 1")
         return self
 
-    def layout(self, max_length: int) -> dict[str, Any]:
+    def layout(self, max_length: int, role: str) -> dict[str, Any]:
         least = 1 if self.sentence_order is False else 2
         return {
             "kind": "passages",
@@ -97,7 +97,7 @@ class Classification(_Labelled):
 
 
 class NoisyClassification(_Labelled):
-    architecture = "diffusion-transformer"
+    architectures = ("diffusion-transformer",)
 
     kind: Literal["noisy-classification"]
     noise: Literal["absorbing_state", "uniform"]
@@ -109,4 +109,30 @@ class NoisyClassification(_Labelled):
     """Label smoothing by as much as the time, so that pure noise has a uniform target."""
 
 
-AnyObjective = Annotated[Denoising | MaskedLM | Classification | NoisyClassification, Field(discriminator="kind")]
+class TextToText(WeightedRows):
+    architectures = ("bart", "gpt2", "mt5")
+
+    kind: Literal["text-to-text"]
+    source_length: Annotated[int, Field(ge=4)] | None = None
+    target_length: Annotated[int, Field(ge=4)] | None = None
+    """With special tokens. By default, `max_length`."""
+    label_smoothing: Share = 0.0
+    tie_encoder_decoder: bool = True
+    """When an encoder such as BERT starts both halves: whether they share its weights."""
+
+    def roles(self, available: set[str]) -> tuple[str, ...]:
+        return ("source", "target") if available & {"source", "target"} else ("text",)
+
+    def lengths(self, max_length: int) -> tuple[int, int]:
+        return self.source_length or max_length, self.target_length or max_length
+
+    def layout(self, max_length: int, role: str) -> dict[str, Any]:
+        if role == "text":
+            return {"kind": "packed", "tokens": max_length}
+        source, target = self.lengths(max_length)
+        return {"kind": "rows", "tokens": source, "target_tokens": target}
+
+
+AnyObjective = Annotated[
+    Denoising | MaskedLM | Classification | NoisyClassification | TextToText, Field(discriminator="kind")
+]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from textkiln.config import sweeps
 from textkiln.config.base import Name, Settings
 from textkiln.config.data import Corpus, PretrainedTokenizer, TrainedTokenizer
 from textkiln.config.resources import Resources, Site
 from textkiln.config.run import Run
 from textkiln.config.schedule import check_length
 from textkiln.config.source import Source, merge, read_yaml
+from textkiln.config.sweeps import Sweep
 from textkiln.errors import UserError, suggest
 
 RECIPES = {path.stem: path for path in (Path(__file__).parent / "recipes").glob("*.yaml")}
@@ -79,7 +79,17 @@ def _overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """`over` on top of `base`. Data is replaced whole, and either of steps and epochs replaces both."""
     replaced = {"steps", "epochs"} if over.keys() & {"steps", "epochs"} else set()
     replaced |= over.keys() & {"data"}
-    return merge({key: value for key, value in base.items() if key not in replaced}, over)
+    merged = merge({key: value for key, value in base.items() if key not in replaced}, over)
+    if "max_length" in over and isinstance(objective := base.get("objective"), dict):
+        # It caps the lengths that were not set apart along with it.
+        for key in objective.keys() & {"source_length", "target_length"} - set(over.get("objective") or ()):
+            if isinstance(over["max_length"], int) and objective[key]:
+                merged = merge(merged, {"objective": {key: min(objective[key], over["max_length"])}})
+    if isinstance(decoding := over.get("generation"), dict):
+        # Choosing one strategy switches the other off.
+        other = {"beams": 1} if decoding.get("sample") else {"sample": False} if "beams" in decoding else {}
+        merged = merge(merged, {"generation": other | decoding})
+    return merged
 
 
 class _RunLoader:
@@ -92,13 +102,12 @@ class _RunLoader:
     def load(self) -> dict[str, Run]:
         for block_name, block in self.sections.runs.items():
             keys = ["runs", block_name]
-            try:
-                expanded = sweeps.expand(block_name, block)
-            except ValueError as error:
-                raise self.source.error([*keys, "sweep"], str(error)) from None
-            if clash := expanded.keys() & self.written.keys():
-                raise self.source.error(keys, f"the name {min(clash)} is used twice.")
-            self.written |= {name: (keys, values) for name, values in expanded.items()}
+            sweep = self.source.validate(Sweep, {key: block[key] for key in block.keys() & Sweep.model_fields}, keys)
+            common = {key: value for key, value in block.items() if key not in Sweep.model_fields}
+            for name, values in sweep.expand(block_name, common):
+                if name in self.written:
+                    raise self.source.error(keys, f"two runs would be named {name}.")
+                self.written[name] = keys, values
         for name in self.written:
             self._load(name, [])
         return self.runs
@@ -138,7 +147,7 @@ class _RunLoader:
     def _check(self, keys: list[str], run: Run, own: dict[str, Any]) -> None:
         for name in run.data:
             _require(self.source, [*keys, "data"], "corpus", name, self.sections.corpora)
-            available = set(self.sections.corpora[name].columns.by_role())
+            available = set(self.sections.corpora[name].roles)
             if missing := set(roles := run.objective.roles(available)) - available:
                 example = ", ".join(f"{role}: COLUMN" for role in roles)
                 message = f"{run.recipe} needs the role {min(missing)}. Give corpus '{name}' columns: {{{example}}}."
@@ -151,13 +160,16 @@ class _RunLoader:
         if run.tokenizer is not None:
             _require(self.source, [*keys, "tokenizer"], "tokenizer", run.tokenizer, self.sections.tokenizers)
         if run.init_from and own.get("tokenizer"):
-            raise self.source.error([*keys, "tokenizer"], "init_from brings its own tokenizer. Remove this key.")
+            message = f"{run.init_from} brings its own. Remove this key, or train from scratch with `init_from: null`."
+            raise self.source.error([*keys, "tokenizer"], message)
         if not run.init_from and not run.tokenizer:
             raise self.source.error(keys, "name a tokenizer, or a model to start from with init_from.")
         if not run.init_from and not run.model.architecture:
             raise self.source.error(keys, f"{run.recipe} fine-tunes a model: name one with init_from.")
         if run.continue_from:
             parent = self.runs[reference(run.continue_from)[0]]
+            if run.optimizer.kind != parent.optimizer.kind:
+                raise self.source.error([*keys, "optimizer", "kind"], "with continue_from, this cannot change.")
             if run.model.identity(exclude={"dropout"}) != parent.model.identity(exclude={"dropout"}):
                 raise self.source.error([*keys, "model"], "with continue_from, only dropout can change here.")
         elif run.init_from and (sizes := own.get("model", {}).keys() - {"dropout"}):

@@ -5,9 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from textkiln.config.base import Count, Minutes, NonNegative, Positive, Settings, Share, Strings, Whole, as_list
+from textkiln.config.generation import Generation, Scoring
 from textkiln.config.objectives import AnyObjective
 from textkiln.config.resources import Resources
 from textkiln.errors import suggest
+
+OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -37,6 +40,7 @@ class Model(Settings):
 
 
 class Optimizer(Settings):
+    kind: Literal["adamw", "adafactor"] = "adamw"
     lr: Positive
     """The peak rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -117,7 +121,9 @@ class Run(Settings):
     recipe: str
     data: Annotated[dict[str, Positive | None], BeforeValidator(_data), Field(min_length=1)]
     """Each corpus with its share of examples. A list mixes corpora by their size."""
-    order: Literal["mixed", "by-shard"] = "mixed"
+    order: Literal["mixed", "by-shard", "by-source"] = "mixed"
+    source_temperature: Share = 1.0
+    """For by-source: a source's share of updates goes by its size to this power."""
     tokenizer: str | None = None
     init_from: str | None = None
     """Take weights and tokenizer from RUN, RUN@STEP, a Hub model or a folder."""
@@ -142,6 +148,9 @@ class Run(Settings):
     checkpoint: Checkpoint = Checkpoint()
     validation: Validation = Validation()
     evaluation: Evaluation = Evaluation()
+    generation: Generation | None = None
+    """With null, no text is generated."""
+    scoring: Scoring = Scoring()
     log_every_steps: Count = 10
     pilot_steps: Annotated[int, Field(ge=4)] = 200
     performance: Performance = Performance()
@@ -155,11 +164,13 @@ class Run(Settings):
             raise ValueError("give either steps or epochs")
         if any(shares) and not all(shares):
             raise ValueError("data: give every corpus a share, or list them without shares")
-        if self.order == "by-shard" and sum(shares) > 1:
-            raise ValueError("order: by-shard reads each shard through, so it cannot keep shares. Make data a list")
+        if self.order != "mixed" and sum(shares) > 1:
+            raise ValueError(f"order: {self.order} sets the shares itself. Make data a list, or use order: mixed")
+        if self.generation and "source" not in self.objective.roles({"source", "target"}):
+            raise ValueError("generation: this recipe's models write no target for a source")
         if self.skip_steps and self.skip_steps[0] > self.skip_steps[1]:
             raise ValueError("skip_steps is [first, last]")
-        if not self.init_from and self.model.architecture not in (None, self.objective.architecture):
+        if not self.init_from and self.model.architecture not in (None, *self.objective.architectures):
             raise ValueError(
                 f"model.architecture: this objective cannot train a {self.model.architecture} from scratch"
             )
@@ -175,6 +186,7 @@ class Run(Settings):
 # The settings that determine the weights at a given step, beside the data, the tokenizer and the starting point.
 FINGERPRINTED = {
     "order",
+    "source_temperature",
     "skip_steps",
     "model",
     "objective",

@@ -3,35 +3,70 @@
 import itertools
 import math
 import re
-from typing import Any
+from typing import Annotated, Any, Self
 
+from pydantic import Field, model_validator
+
+from textkiln.config.base import Settings
 from textkiln.config.source import merge
+from textkiln.errors import suggest
 
 MAX_RUNS = 1000
 
 
-def expand(name: str, block: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The block's runs by name. Raises ValueError for a malformed sweep."""
-    common = {key: value for key, value in block.items() if key != "sweep"}
-    if (axes := block.get("sweep")) is None:
-        return {name: common}
-    if not isinstance(axes, dict) or not all(isinstance(values, list) and values for values in axes.values()):
-        raise ValueError("give each key a list of values, like {optimizer.lr: [1e-4, 3e-4]}.")
-    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
-        raise ValueError(f"this makes {count:,} runs; the limit is {MAX_RUNS:,}.")
+class Override(Settings):
+    when: dict[str, Any]
+    set: dict[str, Any]
 
-    endings = [str(key).split(".")[-1] for key in axes]
-    labels = endings if len(set(endings)) == len(endings) else list(axes)
-    runs: dict[str, dict[str, Any]] = {}
-    for combination in itertools.product(*axes.values()):
-        run = common
-        for key, value in zip(axes, combination, strict=True):
-            run = merge(run, _nested(str(key), value))
-        parts = (f"{label}-{_slug(value)}" for label, value in zip(labels, combination, strict=True))
-        if (run_name := "_".join([name, *parts])) in runs:
-            raise ValueError(f"two combinations would both be named {run_name}. Is a value repeated?")
-        runs[run_name] = run
-    return runs
+
+class Sweep(Settings):
+    """Keys are dotted, like optimizer.lr. A condition gives swept keys a value, or a list of values, to match."""
+
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    sweep_exclude: list[dict[str, Any]] = []
+    sweep_overrides: list[Override] = []
+
+    @model_validator(mode="after")
+    def _conditions_can_match(self) -> Self:
+        if (count := math.prod(map(len, self.sweep.values()))) > MAX_RUNS:
+            raise ValueError(f"this sweep makes {count:,} runs; the limit is {MAX_RUNS:,}")
+        for condition in (*self.sweep_exclude, *(override.when for override in self.sweep_overrides)):
+            for key, wanted in condition.items():
+                if key not in self.sweep:
+                    raise ValueError(f"a condition names '{key}', which is not swept. {suggest(key, self.sweep)}")
+                for value in wanted if isinstance(wanted, list) and wanted not in self.sweep[key] else [wanted]:
+                    if value not in self.sweep[key]:
+                        raise ValueError(f"a condition names {value!r}, which is no swept value of {key}")
+        return self
+
+    def expand(self, name: str, common: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+        """The name and settings of each run."""
+        endings = [key.split(".")[-1] for key in self.sweep]
+        labels = dict(zip(self.sweep, endings if len(set(endings)) == len(endings) else self.sweep, strict=True))
+        runs = []
+        for values in itertools.product(*self.sweep.values()):
+            chosen = dict(zip(self.sweep, values, strict=True))
+            if any(_matches(condition, chosen) for condition in self.sweep_exclude):
+                continue
+            run = common
+            for changes in (chosen, *(change.set for change in self.sweep_overrides if _matches(change.when, chosen))):
+                for key, value in changes.items():
+                    run = merge(run, _nested(key, value))
+            runs.append(("_".join([name, *(self._describe(key, labels[key], chosen[key]) for key in chosen)]), run))
+        return runs
+
+    def _describe(self, key: str, label: str, value: Any) -> str:
+        if key != "init_from" or not value:
+            return f"{label}-{_slug(value)}"
+        # A model's name speaks for itself, and its publisher is only needed to tell two apart.
+        short = [_slug(str(other).rstrip("/").split("/")[-1]) for other in self.sweep[key]]
+        return short[self.sweep[key].index(value)] if len(set(short)) == len(short) else _slug(value)
+
+
+def _matches(condition: dict[str, Any], chosen: dict[str, Any]) -> bool:
+    return all(
+        chosen[key] == want or (isinstance(want, list) and chosen[key] in want) for key, want in condition.items()
+    )
 
 
 def _nested(dotted: str, value: Any) -> dict[str, Any]:

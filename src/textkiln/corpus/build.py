@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from textkiln.config.data import SPLITS, Corpus
-from textkiln.corpus.documents import Dropped, clean, split_of
+from textkiln.corpus.documents import Dropped, clean, lowered, split_of
 from textkiln.corpus.parts import PartWriter
 from textkiln.corpus.readers import read_rows
-from textkiln.corpus.sources import RawFile
+from textkiln.corpus.sources import RawFile, all_paths
+from textkiln.corpus.weights import with_weights
 from textkiln.errors import UserError
 from textkiln.files import digest, file_sha256, read_record, write_record
 
@@ -28,13 +29,14 @@ def read_file(file: RawFile, corpus: Corpus) -> dict[str, Any]:
     parts: list[dict[str, Any]] = []
     writers: dict[str, PartWriter] = {}
     dropped: Counter[str] = Counter()
-    read = 0
+    paths, read = all_paths(file, corpus), 0
 
     def finish(split: str) -> None:
         parts.append(writers.pop(split).finish() | {"split": split, "source": file.source})
 
     try:
-        for row in read_rows(file, corpus):
+        rows = read_rows(file, corpus)
+        for row in with_weights(rows, paths[-1], file.path) if corpus.weights else rows:
             read += 1
             try:
                 if row.problem:
@@ -49,8 +51,8 @@ def read_file(file: RawFile, corpus: Corpus) -> dict[str, Any]:
                 continue
             split = split_of(document, file, corpus)
             if split not in writers:
-                writers[split] = PartWriter(list(corpus.columns.by_role()))
-            writers[split].add(document)
+                writers[split] = PartWriter(corpus.roles)
+            writers[split].add(lowered(document) if corpus.lowercase else document)
             if writers[split].bytes >= corpus.shard_size:
                 finish(split)
         for split in list(writers):
@@ -59,7 +61,13 @@ def read_file(file: RawFile, corpus: Corpus) -> dict[str, Any]:
         for writer in writers.values():
             writer.discard()
     log.info("%s: %s", file.path, _describe(read, dropped))
-    return {"path": file.path, "sha256": file_sha256(Path(file.path)), "read": read, "dropped": dropped, "parts": parts}
+    return {
+        "path": file.path,
+        "sha256": list(map(file_sha256, paths)),
+        "read": read,
+        "dropped": dropped,
+        "parts": parts,
+    }
 
 
 def _bad_row(message: str, count: int, corpus: Corpus) -> None:

@@ -36,6 +36,10 @@ def clean(values: dict[str, Any], file: RawFile, corpus: Corpus) -> Document:
     return document
 
 
+def lowered(document: Document) -> Document:
+    return document | {role: [sentence.lower() for sentence in document[role]] for role in document.keys() & TEXT_ROLES}
+
+
 def _text(role: str, value: Any) -> str:
     if isinstance(value, list | dict | bytes):
         raise ValueError(f"the {role} is of type {type(value).__name__}, not text")

@@ -7,12 +7,13 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from xopen import xopen
 
 from textkiln.config.data import Corpus
-from textkiln.corpus.sources import RawFile
+from textkiln.corpus.sources import RawFile, partner
 from textkiln.errors import UserError
 
 _LINES_ABOVE_HEADER = 30
@@ -31,6 +32,9 @@ def read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
     if file.format == "parquet":
         yield from _parquet(file, columns)
         return
+    if file.format == "aligned":
+        yield from _aligned(file, corpus)
+        return
     if file.format in ("lines", "sentences", "pydoc") and set(columns) != {"text"}:
         raise UserError(f"{file.path} is plain text, so it has no columns: it can fill only the role text.")
     if file.format == "pydoc":
@@ -47,10 +51,12 @@ def read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
             yield from _table(file, lines, columns, corpus.quoting)
 
 
-def _lines(file: RawFile, encoding: str) -> Iterator[str]:
+def _lines(file: RawFile, encoding: str, newline: str | None = None) -> Iterator[str]:
     count = 0
     try:
-        with xopen(file.path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding, threads=0) as stream:
+        with xopen(
+            file.path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline=newline, threads=0
+        ) as stream:
             for line in stream:
                 count += 1
                 yield line
@@ -92,6 +98,24 @@ def _jsonl(lines: Iterator[str], columns: dict[str, str]) -> Iterator[RawRow]:
             yield RawRow(number, {}, _missing(record, columns))
         else:
             yield RawRow(number, {role: record[name] for role, name in found.items()})
+
+
+def _aligned(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
+    if set(corpus.columns.by_role()) != {"source", "target"}:
+        raise UserError(
+            f"{file.path} fills the roles source and target. Give its corpus `format: aligned`, and no columns."
+        )
+    sides = (file, file._replace(path=str(partner(Path(file.path), ".target"))))
+    # Only a line feed ends a line: a stray carriage return must not shift the pairs.
+    pairs = itertools.zip_longest(*(_lines(side, corpus.encoding, "\n") for side in sides))
+    for number, (source, target) in enumerate(pairs, 1):
+        if source is None or target is None:
+            counts = [number - 1, number + sum(1 for _ in pairs)][:: 1 if source is None else -1]
+            raise UserError(
+                f"{sides[0].path} has {counts[0]:,} lines, but {sides[1].path} has {counts[1]:,}. "
+                "Does a text have a line break in it?"
+            )
+        yield RawRow(number, {"source": source, "target": target})
 
 
 def _sentences(lines: Iterator[str]) -> Iterator[RawRow]:

@@ -21,7 +21,7 @@ _SPLIT_NAMES = {
 }
 _COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv"}
-_FORMATS |= {".parquet": "parquet", ".txt": "lines"}
+_FORMATS |= {".parquet": "parquet", ".txt": "lines", ".source": "aligned", ".target": "aligned"}
 _PATTERN_PARTS = {"{source}": "(?P<source>[^/]+)", "{split}": "(?P<split>[^/._-]+)", "**/": "(?:.*/)?", "**": ".*"}
 _PATTERN_PARTS |= {"*": "[^/]*", "?": "[^/]"}
 
@@ -50,10 +50,30 @@ def find_files(name: str, corpus: Corpus) -> list[RawFile]:
             if split is not None and split.lower() not in _SPLIT_NAMES:
                 raise UserError(f"{path}: '{split}' is no split. Use one of: {', '.join(_SPLIT_NAMES)}.")
             kind = corpus.format or _format_of(path, name)
+            if kind == "aligned":
+                path = partner(path, ".source")
+                if missing := [side for side in (path, partner(path, ".target")) if not side.exists()]:
+                    raise UserError(f"{missing[0]} is missing: .source and .target files come in pairs.")
             found[path.absolute()] = RawFile(
                 str(path), kind, named.get("source"), split and _SPLIT_NAMES[split.lower()]
             )
+    if corpus.weights and not Path(corpus.weights).expanduser().is_file():
+        raise UserError(f"corpora.{name}.weights: there is no file '{corpus.weights}'.")
+    if corpus.weights and len(found) > 1:
+        raise UserError(
+            f"corpora.{name}.weights follows the rows of one file, but there are {len(found)}. Use a column."
+        )
     return sorted(found.values(), key=lambda file: file.path)
+
+
+def partner(path: Path, side: str) -> Path:
+    return path.with_name(re.sub(r"\.(source|target)(?=(\.\w+)?$)", side, path.name))
+
+
+def all_paths(file: RawFile, corpus: Corpus) -> list[Path]:
+    """Everything that is read for this file."""
+    target = [partner(Path(file.path), ".target")] if file.format == "aligned" else []
+    return [Path(file.path), *target, *([Path(corpus.weights).expanduser()] if corpus.weights else [])]
 
 
 def _expand(pattern: str) -> list[tuple[Path, dict[str, str]]]:
@@ -82,6 +102,6 @@ def _format_of(path: Path, corpus_name: str) -> str:
     if plain.suffix.lower() not in _FORMATS:
         raise UserError(
             f"{path}: its extension does not tell its format. "
-            f"Set corpora.{corpus_name}.format to jsonl, csv, tsv, parquet, lines or sentences."
+            f"Set corpora.{corpus_name}.format to jsonl, csv, tsv, parquet, lines, sentences or aligned."
         )
     return _FORMATS[plain.suffix.lower()]

@@ -13,18 +13,25 @@ from textkiln.evaluation.scoring import Sample, Scorer, Tally, total
 from textkiln.files import read_record, write_record
 from textkiln.models.hardware import compute_dtype, micro_batch_shape
 from textkiln.objectives import objective_of
+from textkiln.objectives.base import Objective
 from textkiln.store import EXPORT_RECORD
+from textkiln.stream.batching import Shape
 
 log = logging.getLogger(__name__)
 
 
+def load_export(objective: Objective, folder: str, world: World) -> tuple[Any, Shape]:
+    performance = objective.run.settings.performance
+    model = objective.auto_class.from_pretrained(folder, dtype=torch.float32)
+    objective.speed_up(model)
+    dtype = compute_dtype(performance, world.device, model.config.model_type)
+    model.to(world.device, dtype).eval()
+    return model, micro_batch_shape(performance, model, objective.max_length, world.device, dtype)
+
+
 def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
     settings, objective = run.settings, objective_of(run)
-    dtype = compute_dtype(settings.performance, world.device)
-    model = objective.auto_class.from_pretrained(orders["model"], dtype=torch.float32)
-    objective.speed_up(model)
-    model.to(world.device, dtype).eval()
-    shape = micro_batch_shape(settings.performance, model, objective.max_length, world.device, dtype)
+    model, shape = load_export(objective, orders["model"], world)
     scorer = Scorer(objective, lambda batch: objective.sums(model, batch), shape, world)
 
     rows: list[dict[str, Any]] = []

@@ -15,13 +15,12 @@ from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Sample
 from textkiln.export.card import model_card, provenance
 from textkiln.files import atomic_folder, read_record, write_record
-from textkiln.models.loading import load_weights
+from textkiln.models.loading import load_weights, usable_positions
 from textkiln.objectives import objective_of
-from textkiln.objectives.base import Objective
+from textkiln.objectives.base import Objective, to_device
 from textkiln.shards.indexed import Indexed
 from textkiln.store import CHECKPOINT_RECORD, EXPORT_RECORD, RunFolder, text_part
 from textkiln.stream.batching import Shape
-from textkiln.tokenization.vocabulary import ADDED_MASK
 from textkiln.training.checkpoints import find_damage, set_aside
 
 log = logging.getLogger(__name__)
@@ -49,12 +48,10 @@ def export_model(run: dict[str, Any], step: int, model: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(resolved.tokenizer)
     if "token_type_ids" not in inspect.signature(trained.forward).parameters:
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
-    if objective.vocabulary.adds_mask:
-        tokenizer.add_special_tokens({"mask_token": ADDED_MASK})
-    tokenizer.model_max_length = min(
-        tokenizer.model_max_length, getattr(trained.config, "max_position_embeddings", 10**6)
-    )
+    tokenizer.add_special_tokens({f"{role}_token": token for role, token in objective.vocabulary.added.items()})
+    tokenizer.model_max_length = usable_positions(trained.config) or tokenizer.model_max_length
     with atomic_folder(Path(model)) as partial:
+        objective.before_saving(trained)
         trained.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
         checks = {
@@ -86,8 +83,10 @@ def check_ids(objective: Objective, folder: Path) -> int:
     """Compare the exported tokenizer with the ids that are really in the shards. Gives the number of sentences."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     vocabulary, checked = objective.vocabulary, 0
-    if objective.needs_mask and tokenizer.mask_token_id != vocabulary.mask:
-        raise UserError("The export failed its check: the tokenizer's mask token has another id than in training.")
+    if (role := objective.needs_token) and tokenizer.convert_ids_to_tokens(
+        id_ := getattr(vocabulary, role)
+    ) not in tokenizer.all_special_tokens:
+        raise UserError(f"The export failed its check: in its tokenizer, id {id_} is not the {role} token.")
     for dataset in objective.run.datasets.values():
         splits = read_record(Path(dataset))["splits"]
         shard = Path(next(shard["path"] for split in SPLITS for shard in splits[split]))
@@ -100,7 +99,9 @@ def check_ids(objective: Objective, folder: Path) -> int:
             for sentence, length in zip(sentences, map(len, vocabulary.encode(sentences)), strict=True):
                 stored, position = tokens[position : position + length].tolist(), position + length
                 # A stock tokenizer takes the spelling of a special token for that token. Shards do not.
-                if any(special in sentence for special in (*vocabulary.special_tokens.values(), ADDED_MASK)):
+                if any(
+                    special in sentence for special in (*vocabulary.special_tokens.values(), *vocabulary.added.values())
+                ):
                     continue
                 if tokenizer(sentence, verbose=False)["input_ids"] != [*vocabulary.prefix, *stored, *vocabulary.suffix]:
                     raise UserError(
@@ -116,7 +117,7 @@ def check_logits(objective: Objective, trained: Any, folder: Path) -> float:
     stock, report = objective.auto_class.from_pretrained(folder, output_loading_info=True)
     sample = Sample.of(next(iter(objective.run.datasets.values())), "train", 2)
     examples = [objective.example(sample.draw(slot)) for slot in range(len(sample))]
-    batch = objective.batches(examples, Shape(2**31, objective.max_length, 8))[0]
+    batch = to_device(objective.batches(examples, Shape(2**31, objective.max_length, 8))[0])
     objective.speed_up(trained)
     expected = objective.logits(trained, batch)
     difference = float((objective.stock_logits(stock, batch) - expected).abs().max())

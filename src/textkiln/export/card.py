@@ -31,8 +31,8 @@ tags: [textkiln, {facts["recipe"]}]
 # {run.name}
 
 A `{type(model).__name__}` with {model.num_parameters():,} parameters, trained with textkiln's
-`{facts["recipe"]}` recipe for {facts["step"]:,} updates of {run.settings.batch_size:,} examples ({facts["tokens"]:,} tokens).
-Corpora: {", ".join(run.datasets)}.
+`{facts["recipe"]}` recipe for {facts["step"]:,} updates of {run.settings.batch_size:,} examples
+({facts["tokens"]:,} tokens). Corpora: {", ".join(run.datasets)}.
 
 ```python
 from transformers import {auto_class}, AutoTokenizer

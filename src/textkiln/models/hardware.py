@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from textkiln.config.run import Performance
+from textkiln.config.run import OVERFLOW_IN_FP16, Performance
 from textkiln.models.loading import layers_of
 from textkiln.stream.batching import Shape
 
@@ -23,7 +23,7 @@ _ACTIVATION_BYTES = 64
 _STATE_BYTES = 18
 
 
-def compute_dtype(performance: Performance, device: torch.device) -> torch.dtype:
+def compute_dtype(performance: Performance, device: torch.device, model_type: str = "") -> torch.dtype:
     if performance.precision != "auto":
         return _DTYPES[performance.precision]
     if device.type == "cpu":
@@ -31,6 +31,9 @@ def compute_dtype(performance: Performance, device: torch.device) -> torch.dtype
         return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
+    if model_type in OVERFLOW_IN_FP16:
+        log.info("This GPU has no bf16, and %s models overflow in fp16, so fp32 is used.", model_type)
+        return torch.float32
     log.info("This GPU has no bf16, so fp16 with loss scaling is used.")
     return torch.float16
 

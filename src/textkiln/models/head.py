@@ -109,7 +109,7 @@ class Head:
     def __call__(
         self, hidden: Tensor, matrix: Tensor | None, bias: Tensor | None, targets: Tensor, weights: Tensor | None = None
     ) -> TokenScores:
-        """`hidden` is [N, D], `matrix` [V, D], `bias` [V], `targets` and `weights` [N]. With no matrix, it is logits."""
+        """`hidden` is [N, D], `matrix` [V, D], `bias` [V], `targets` and `weights` [N]. No matrix: it is logits."""
         weights = torch.ones(len(targets), device=targets.device) if weights is None else weights
         if matrix is None:
             return TokenScores(*_score_chunk(hidden, targets, weights, self.smoothing, hidden.shape[1], False))

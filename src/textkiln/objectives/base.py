@@ -9,29 +9,29 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_convert
 
 from textkiln.config.run import ResolvedRun
 from textkiln.models.head import Head
 from textkiln.models.loading import load_config, load_pretrained
-from textkiln.shards.dataset import Row
+from textkiln.shards.dataset import Examples, Row
 from textkiln.stream.batching import Shape
 from textkiln.stream.draw import Draw
 from textkiln.tokenization.vocabulary import Vocabulary
 
 Example = dict[str, Any]
-# Tensors; and, on the host, "counts" (what each term is summed over) and "tokens" (real ones).
+# Arrays, which `to_device` makes tensors of; and "counts" (what each term is summed over) and "tokens" (real ones).
 Batch = dict[str, Any]
 
 
 class Objective(ABC):
     terms: tuple[str, ...] = ("loss",)
     """The loss is the sum of these, each divided by its own count over the whole update."""
-    needs_mask = False
+    needs_token: str | None = None
+    """A special token that is added if the tokenizer lacks it."""
 
     def __init__(self, run: ResolvedRun) -> None:
         self.run, self.max_length = run, run.settings.max_length
-        self.vocabulary = Vocabulary(Path(run.tokenizer), self.needs_mask)
+        self.vocabulary = Vocabulary(Path(run.tokenizer), self.needs_token)
         self.head = Head()
 
     @property
@@ -45,6 +45,9 @@ class Objective(ABC):
 
     def speed_up(self, model: Any) -> None:  # noqa: B027 (optional)
         """Swap in faster layers that compute the same from the same parameters."""
+
+    def before_saving(self, model: Any) -> None:  # noqa: B027 (optional)
+        """Bring a trained model into the form that Transformers stores."""
 
     @abstractmethod
     def example(self, draw: Draw) -> Example:
@@ -90,6 +93,12 @@ class Objective(ABC):
             self.auto_class, self.run.initial_model, self.initial_config, self.vocabulary, self.max_length
         )
 
+    @cached_property
+    def has_pairs(self) -> bool:
+        return any(
+            Examples.of(dataset, "train").shards[0]["role"] == "source" for dataset in self.run.datasets.values()
+        )
+
     def weight(self, row: Row) -> float:
         return row.weight if getattr(self.run.settings.objective, "weighted", False) else 1.0
 
@@ -98,13 +107,15 @@ class Objective(ABC):
 
     def batches(self, examples: Sequence[Example], shape: Shape) -> list[Batch]:
         groups = shape.cut([self.length(example) for example in examples])
-        return [default_convert(self.collate([examples[index] for index in group], shape)) for group in groups]
+        return [self.collate([examples[index] for index in group], shape) for group in groups]
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    return {
-        key: value.to(device, non_blocking=True) if isinstance(value, Tensor) else value for key, value in batch.items()
-    }
+def to_device(batch: Batch, device: torch.device | str = "cpu") -> Batch:
+    def move(array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(device, non_blocking=True) if torch.device(device).type == "cuda" else tensor
+
+    return {key: move(value) if isinstance(value, np.ndarray) else value for key, value in batch.items()}
 
 
 def mask_or_none(real: np.ndarray) -> np.ndarray | None:

@@ -65,7 +65,7 @@ def infill(
 
 
 class Denoising(EncoderDecoder):
-    needs_mask = True
+    needs_token = "mask"
 
     def __init__(self, run: ResolvedRun) -> None:
         super().__init__(run)

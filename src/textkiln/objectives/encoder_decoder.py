@@ -16,7 +16,7 @@ from textkiln.stream.batching import Shape
 
 
 class EncoderDecoder(TokenObjective):
-    """Examples have a "source" and a "target", both with their special tokens."""
+    """Examples have a "source" and a "target", both with their special tokens, and perhaps a "weight"."""
 
     @property
     def auto_class(self) -> Any:
@@ -43,6 +43,7 @@ class EncoderDecoder(TokenObjective):
             "target": target,
             "scored": np.flatnonzero(scored),
             "labels": target[scored],
+            "weights": np.repeat([example.get("weight", 1) for example in examples], scored.sum(1)).astype(np.float32),
             "counts": {"loss": int(scored.sum())},
             "tokens": int(real.sum() + scored.sum()),
         }
@@ -52,27 +53,21 @@ class EncoderDecoder(TokenObjective):
         shifted = functional.pad(batch["target"][:, :-1], (1, 0), value=model.config.decoder_start_token_id)
         return {"input_ids": batch["source"], "attention_mask": batch["real"], "decoder_input_ids": shifted}
 
-    def _forward(self, model: Any, batch: Batch) -> HeadInput:
+    def head_input(self, model: Any, batch: Batch) -> HeadInput:
         inputs = self._inputs(model, batch)
         if model.config.model_type != "bart":
             return self.run_model(model, batch, **inputs, use_cache=False)[0]
         return at_scored(bart.decode(model, *inputs.values()), batch), model.lm_head.weight, model.final_logits_bias[0]
-
-    def sums(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        return self.score(self._forward(model, batch), batch)._asdict()
-
-    def logits(self, model: Any, batch: Batch) -> Tensor:
-        return self.logits_of(self._forward(model, batch))
 
     def stock_logits(self, model: Any, batch: Batch) -> Tensor:
         return at_scored(model(**self._inputs(model, batch)).logits, batch)
 
     def show(self, model: Any, example: Example) -> dict[str, str]:
         source = torch.tensor(example["source"], device=model.device)[None]
-        room = min(self.max_length, 2 * len(example["target"]))
+        room = min(self.max_length - 1, 2 * len(example["target"]))
         greedy = {"num_beams": 1, "do_sample": False, "no_repeat_ngram_size": 0, "min_length": 0}
         written = model.generate(
-            input_ids=source, attention_mask=torch.ones_like(source), max_length=room + 1, **greedy
+            input_ids=source, attention_mask=torch.ones_like(source), max_new_tokens=room, **greedy
         )
         return {
             "input": self.vocabulary.decode(example["source"]),

@@ -66,7 +66,7 @@ def choose_spans(
 
 
 class MaskedLM(TokenObjective):
-    needs_mask = True
+    needs_token = "mask"
 
     def __init__(self, run: ResolvedRun) -> None:
         super().__init__(run)
@@ -151,6 +151,9 @@ class MaskedLM(TokenObjective):
     def _forward(self, model: Any, batch: Batch) -> tuple[HeadInput, Any]:
         return self.run_model(model, batch, **self._inputs(batch, bert.attention_mask(model, batch["real"])))
 
+    def head_input(self, model: Any, batch: Batch) -> HeadInput:
+        return self._forward(model, batch)[0]
+
     def sums(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         head_input, output = self._forward(model, batch)
         masked = self.score(head_input, batch)
@@ -183,7 +186,7 @@ class MaskedLM(TokenObjective):
 
     def show(self, model: Any, example: Example) -> dict[str, str]:
         guessed, expected = example["tokens"].copy(), example["tokens"].copy()
-        head_input, _ = self._forward(model, self.alone(example, model.device))
+        head_input = self.head_input(model, self.alone(example, model.device))
         guessed[example["positions"]] = self.logits_of(head_input).argmax(1).cpu().numpy()
         expected[example["positions"]] = example["labels"]
         texts = {"input": example["tokens"], "output": guessed, "expected": expected}

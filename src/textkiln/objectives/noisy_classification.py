@@ -35,7 +35,7 @@ class NoisyClassification(Classification):
     def __init__(self, run: ResolvedRun) -> None:
         assert isinstance(run.settings.objective, Settings)
         self.settings = run.settings.objective
-        self.needs_mask = self.settings.noise == "absorbing_state"
+        self.needs_token = "mask" if self.settings.noise == "absorbing_state" else None
         super().__init__(run)
 
     def build_model(self) -> Any:
@@ -43,7 +43,7 @@ class NoisyClassification(Classification):
         own = self.label_settings | self.settings.model_dump(include={"noise", "time_steps", "time_conditioning"})
         own |= {
             "max_position_embeddings": self.max_length,
-            "mask_token_id": vocabulary.mask if self.needs_mask else None,
+            "mask_token_id": vocabulary.mask if self.needs_token else None,
         }
         if self.initial_config:
             if not isinstance(self.initial_config, DiffusionClassifierConfig):
@@ -76,7 +76,7 @@ class NoisyClassification(Classification):
         tokens = np.full(self.max_length, vocabulary.pad)
         tokens[: len(clean["tokens"])] = clean["tokens"]
         hit = random.random(self.max_length) < _MOST_CORRUPTION * time
-        tokens[hit] = vocabulary.mask if self.needs_mask else random.integers(vocabulary.size, size=hit.sum())
+        tokens[hit] = vocabulary.mask if self.needs_token else random.integers(vocabulary.size, size=hit.sum())
         smoothing = time if self.settings.time_smoothing else 0.0
         return clean | {"tokens": tokens, "time": time, "smoothing": smoothing, "text_length": len(clean["tokens"])}
 

@@ -1,6 +1,7 @@
 """What objectives share that predict tokens: the fused head on scored positions, and its scores."""
 
 import math
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,15 @@ class TokenObjective(Objective):
             output = model(**inputs)
         return (at_scored(output[0], batch), layer.weight, layer.bias), output
 
+    @abstractmethod
+    def head_input(self, model: Any, batch: Batch) -> HeadInput: ...
+
+    def sums(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        return self.score(self.head_input(model, batch), batch)._asdict()
+
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        return self.logits_of(self.head_input(model, batch))
+
     def score(self, head_input: HeadInput, batch: Batch) -> TokenScores:
         return self.head(*head_input, batch["labels"], batch.get("weights"))
 
@@ -46,5 +56,5 @@ class TokenObjective(Objective):
         return states if matrix is None else functional.linear(states, matrix, bias)
 
     def metrics(self, sums: dict[str, np.ndarray], counts: dict[str, float]) -> dict[str, float]:
-        means = {name: float(value) / counts["loss"] for name, value in sums.items()}
+        means = {name: float(value) / max(1, counts["loss"]) for name, value in sums.items()}
         return {"loss": means["loss"], "perplexity": math.exp(min(means["nll"], 700)), "accuracy": means["correct"]}

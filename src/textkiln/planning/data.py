@@ -11,7 +11,7 @@ from textkiln.config.data import Corpus, PretrainedTokenizer, Split, TrainedToke
 from textkiln.config.project import Project
 from textkiln.config.run import Run
 from textkiln.corpus.readers import read_rows
-from textkiln.corpus.sources import RawFile, find_files
+from textkiln.corpus.sources import RawFile, all_paths, find_files
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
 from textkiln.planning.ledger import Ledger, Pending, remembered
@@ -77,7 +77,8 @@ class DataPlanner:
             settings = [STAGE_VERSIONS["corpus"], corpus.identity(exclude={"files"})]
             files = find_files(name, corpus)
             self._files[name] = {
-                STORE / "files" / f"{digest([settings, file, _stamp(Path(file.path))])}.json": file for file in files
+                STORE / "files" / f"{digest([settings, file, *map(_stamp, all_paths(file, corpus))])}.json": file
+                for file in files
             }
         return self._files[name]
 
@@ -184,8 +185,8 @@ class DataPlanner:
     def dataset(self, name: str, tokenizer: Stored, run: Run) -> tuple[Path, list[Job]]:
         """The list of a corpus's examples as a run divides them, and the job that makes it."""
         corpus, ids = self.corpus(name), tokenizer.record["digest"]
-        roles = run.objective.roles(set(self.project.corpora[name].columns.by_role()))
-        layout = run.objective.layout(run.max_length)
+        roles = run.objective.roles(set(self.project.corpora[name].roles))
+        layout = run.objective.layout(run.max_length, roles[0])
         versions = [STAGE_VERSIONS["shards"], STAGE_VERSIONS["examples"]]
         path = STORE / "datasets" / f"{digest([versions, corpus.record['digests'], ids, roles, layout])}.json"
         if (key := (corpus.path, ids)) not in self._buckets:

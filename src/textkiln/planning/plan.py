@@ -16,7 +16,7 @@ from textkiln.planning.resolve import Resolver
 from textkiln.planning.runs import RunPlanner
 
 # Each includes those before it.
-STAGES = ("corpus", "tokenizer", "shards", "train", "export", "evaluate", "report")
+STAGES = ("corpus", "tokenizer", "shards", "train", "export", "generate", "evaluate", "report")
 # The rules after which more can be planned. They are Snakemake checkpoints.
 REPLANNING_RULES = {
     *("gather_corpus", "train_tokenizer", "fetch_tokenizer", "fetch_model", "index_examples"),
@@ -128,6 +128,7 @@ class Plan:
         runs, jobs = self.runs, self.runs.links(name)
         for step in runs.milestones(name):
             jobs += runs.train(name, step) if stage == "train" else runs.export(name, step)
+            jobs += runs.generate(name, step) if stage == "generate" else []
             jobs += runs.evaluate(name, step) if stage in ("evaluate", "report") else []
         return jobs
 
@@ -138,7 +139,7 @@ class Plan:
             with suppress(Pending, UserError):
                 run = self.runs.run(name)
                 facts = run.model_dump(include={"name", "folder", "steps", "fingerprint", "datasets"})
-                scores = [str(self.runs.scores(name, step)) for step in self.runs.milestones(name)]
+                scores = [path for step in self.runs.milestones(name) for path in self.runs.scores(name, step)]
                 parent = self.resolver.resolve(name).parent
                 if parent and not parent.whole_state:
                     alike = {key: value for key, value in run.fingerprinted.items() if key not in ("init_from", "seed")}

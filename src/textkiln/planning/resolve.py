@@ -1,5 +1,6 @@
 """Resolving a run: looking up its data, tokenizer and starting point, and giving it its fingerprint."""
 
+import json
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from textkiln import store
 from textkiln.cluster.jobs import Job
 from textkiln.config.data import PretrainedTokenizer
 from textkiln.config.project import reference
-from textkiln.config.run import FINGERPRINTED, ResolvedRun, Run
+from textkiln.config.run import FINGERPRINTED, OVERFLOW_IN_FP16, ResolvedRun, Run
 from textkiln.config.schedule import check_length, unfinished_schedule
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
@@ -37,6 +38,15 @@ class Resolver:
     def _parent_name(self, run: Run) -> str | None:
         name = reference(run.continue_from or run.init_from or "")[0]
         return name if name in self.project.runs else None
+
+    def _model_type(self, name: str) -> str | None:
+        run = self.project.runs[name]
+        if parent := self._parent_name(run):
+            return self._model_type(parent)
+        if not run.init_from:
+            return run.model.architecture
+        config = self.data.fetched_model(name, run.init_from).path / "config.json"
+        return str(json.loads(config.read_bytes()).get("model_type"))
 
     @remembered
     def tokenizer(self, name: str) -> Stored:
@@ -71,6 +81,12 @@ class Resolver:
         datasets, data_jobs = self.datasets(name)
         steps = settings.steps or self._steps_of_epochs(settings, datasets, data_jobs)
         parent, start, start_identity = self._start(name, settings)
+
+        if settings.performance.precision == "fp16" and (kind := self._model_type(name)) in OVERFLOW_IN_FP16:
+            raise UserError(
+                f"runs.{name}: the activations of {kind} models outgrow fp16's range, and the loss becomes NaN. "
+                "Set performance.precision to bf16 or fp32, or leave it out."
+            )
 
         decay_steps = settings.schedule.decay_steps
         if parent and parent.whole_state:

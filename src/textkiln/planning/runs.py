@@ -70,6 +70,8 @@ class RunPlanner:
             shown / path.name: path
             for path in (folder.record, folder.metrics, folder.log, folder.checkpoints, folder.models)
         }
+        if predictions := self._predictions(run, run.steps):
+            links[shown / "predictions.jsonl"] = predictions
         return self.ledger.link(name, links | {shown / "model": _model(run, run.steps)})
 
     def _before_first_step(self, name: str) -> list[Job]:
@@ -131,21 +133,56 @@ class RunPlanner:
         orders = {"run": run.model_dump(mode="json"), "step": step, "model": str(model)}
         return self.ledger.want("export_model", model, f"{name}@{step}", orders, needs, done=model.exists())
 
-    def scores(self, name: str, step: int) -> Path:
-        run = self.run(name)
+    def _key(self, run: ResolvedRun, step: int, stage: str, method: Any) -> str:
         digests = [self.resolver.data.corpus(corpus).record["digests"] for corpus in run.datasets]
+        return digest([stage, store.STAGE_VERSIONS[stage], _model(run, step).name, digests, method])
+
+    def _losses(self, run: ResolvedRun, step: int) -> Path:
         method = [run.settings.validation.examples, run.settings.evaluation.identity(exclude={"resources"})]
-        return _folder(run).scores(
-            step, digest([store.STAGE_VERSIONS["evaluate"], _model(run, step).name, digests, method])
-        )
+        return _folder(run).scores(step, self._key(run, step, "evaluate", method))
+
+    def _predictions(self, run: ResolvedRun, step: int) -> Path | None:
+        generation = run.settings.generation
+        if not generation or not any("source" in self.project.corpora[corpus].roles for corpus in run.datasets):
+            return None
+        return _folder(run).predictions(step, self._key(run, step, "generate", generation.identity()))
+
+    def _scoring_orders(self, run: ResolvedRun, step: int, predictions: Path) -> dict[str, Any]:
+        method = {
+            "scoring": run.settings.scoring.identity(),
+            "languages": [self.project.corpora[corpus].language for corpus in run.datasets],
+            "samples": run.settings.evaluation.samples,
+        }
+        scores = _folder(run).scores(step, self._key(run, step, "score", [predictions.name, method]))
+        paths = {"model": _model(run, step), "predictions": predictions, "scores": scores}
+        return method | {"name": run.name} | {key: str(path) for key, path in paths.items()}
+
+    def scores(self, name: str, step: int) -> list[str]:
+        run = self.run(name)
+        predictions = self._predictions(run, step)
+        of_text = [self._scoring_orders(run, step, predictions)["scores"]] if predictions else []
+        return [str(self._losses(run, step)), *of_text]
+
+    def _with_model(self, rule: str, name: str, step: int, key: str, result: Path) -> list[Job]:
+        """A job that runs an export on ranks."""
+        run, data_jobs, _ = self.resolver.resolve(name)
+        needs = [] if result.exists() else [*self.export(name, step), *data_jobs]
+        orders = self._orders(run, self.project.evaluation_resources(run.settings))
+        orders |= {"model": str(_model(run, step)), key: str(result)}
+        return self.ledger.want(rule, result, f"{name}@{step}", orders, needs, done=result.exists())
+
+    def generate(self, name: str, step: int) -> list[Job]:
+        predictions = self._predictions(self.run(name), step)
+        return self._with_model("generate_text", name, step, "predictions", predictions) if predictions else []
 
     def evaluate(self, name: str, step: int) -> list[Job]:
-        run, data_jobs, _ = self.resolver.resolve(name)
-        scores = self.scores(name, step)
-        needs = [] if scores.exists() else [*self.export(name, step), *data_jobs]
-        orders = self._orders(run, self.project.evaluation_resources(run.settings))
-        orders |= {"model": str(_model(run, step)), "scores": str(scores)}
-        return self.ledger.want("evaluate_model", scores, f"{name}@{step}", orders, needs, done=scores.exists())
+        run = self.run(name)
+        jobs = self._with_model("evaluate_model", name, step, "scores", self._losses(run, step))
+        if predictions := self._predictions(run, step):
+            scores = Path((orders := self._scoring_orders(run, step, predictions))["scores"])
+            needs = [] if scores.exists() else self.generate(name, step)
+            jobs += self.ledger.want("score_text", scores, f"{name}@{step}", orders, needs, done=scores.exists())
+        return jobs
 
     def pilot(self, name: str) -> list[Job]:
         run, data_jobs, parent = self.resolver.resolve(name)

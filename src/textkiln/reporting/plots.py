@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 _MOST_POINTS = 2000
-_HEADLINE_METRICS = ("rougel", "accuracy", "loss")
+_HEADLINE_METRICS = ("rougel", "bleu", "chrf", "meteor", "lese1", "accuracy", "loss", "collapsed")
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, so names in any script show
     "svg.hashsalt": "textkiln",
@@ -97,11 +97,12 @@ def _by_pretraining_step(runs: list[dict[str, Any]]) -> str:
     if lines:
         with plot.axes("pretraining steps", "score") as axes:
             for members in lines:
-                overall = [_final_rows(run)[0] for run in members]
+                overall = [[row for row in _final_rows(run) if row["subset"] == "all"][-1] for run in members]
                 metric = next(name for name in _HEADLINE_METRICS if name in overall[0]["metrics"])
                 steps = np.array([run["start"]["step"] for run in members])
                 values = np.array([row["metrics"][metric] for row in overall])
-                label = f"{members[0]['name'].split('_init_from')[0]}: {overall[0]['split']} {metric}"
+                name = min(run["name"] for run in members).split(f"_{members[0]['start']['run']}")[0]
+                label = f"{name}: {overall[0]['split']} {metric}"
                 means = [values[steps == step].mean() for step in np.unique(steps)]
                 (line,) = axes.plot(np.unique(steps), means, marker="o", label=label)
                 axes.plot(steps, values, ".", alpha=0.4, color=line.get_color())

@@ -79,7 +79,15 @@ def index_examples(
         _check_labels(name, splits)
     measures = vocabulary.measure(sample_to_measure(corpus))
     write_record(
-        Path(dataset), {"role": role, "table": table_name, "splits": splits, "notes": notes, "tokenizer": measures}
+        Path(dataset),
+        {
+            "role": role,
+            "layout": layout["kind"],
+            "table": table_name,
+            "splits": splits,
+            "notes": notes,
+            "tokenizer": measures,
+        },
     )
     examples = ", ".join(f"{sum(shard['examples'] for shard in shards):,} {split}" for split, shards in splits.items())
     remarks = "".join(f"; {note}: {count:,}" for note, count in notes.items())

@@ -26,6 +26,8 @@ class Row:
     limit: int
     label: str | None = None
     weight: float = 1.0
+    document_starts: np.ndarray | None = None
+    """Only in the packed layout."""
 
 
 @lru_cache(_OPEN_FILES)
@@ -50,7 +52,7 @@ class Examples:
     @classmethod
     def of(cls, dataset: str, split: str) -> "Examples":
         record = read_record(Path(dataset))
-        common = {"role": record["role"], "table": record["table"]}
+        common = {key: record[key] for key in ("role", "layout", "table")}
         # Absolute, since open files are remembered by path.
         return cls(
             [shard | common | {"path": str(Path(shard["path"]).absolute())} for shard in record["splits"][split]]
@@ -72,6 +74,11 @@ class Examples:
             lengths[chosen] = np.minimum(entries["end_token"] - entries["first_token"], entries["limit"])
         return lengths
 
+    @staticmethod
+    def documents(shard: dict[str, Any]) -> list[int]:
+        """The document of each of a shard's examples."""
+        return list(_array(shard["path"], shard["table"])["document"].tolist())
+
     def __getitem__(self, index: int) -> Row:
         owner = int(self.shard_of(index))
         shard = self.shards[owner]
@@ -89,4 +96,5 @@ class Examples:
             limit,
             shard["classes"][_array(folder, "label.npy")[document]] if "label" in roles else None,
             float(_array(folder, "weight.npy")[document]) if "weight" in roles else 1.0,
+            text.document_starts(document, first, end) if shard["layout"] == "packed" else None,
         )

@@ -1,5 +1,6 @@
 """Megatron's sentence-level .bin/.idx files. The layout is in docs/formats.md."""
 
+import bisect
 import itertools
 import mmap
 import struct
@@ -54,6 +55,7 @@ class Indexed:
     """Opening takes the same time at any size. The arrays are unaligned: slice them, as searching would copy them."""
 
     def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
         index, data = _map(Path(f"{prefix}.idx")), _map(Path(f"{prefix}.bin"))
         magic, version, code, sentences, documents = _HEADER.unpack(index[: _HEADER.size].ljust(_HEADER.size, b"\0"))
         expected = _HEADER.size + 12 * sentences + 8 * documents
@@ -72,6 +74,15 @@ class Indexed:
 
     def sentence_starts(self, first: int, end: int) -> np.ndarray:
         return self._offsets[first:end] // self._item_size
+
+    def document_starts(self, first_document: int, first_token: int, end_token: int) -> np.ndarray:
+        """Where documents begin in a range of tokens, counted from its start."""
+        end = bisect.bisect_left(self.documents, len(self.lengths), first_document)
+        end = bisect.bisect_left(
+            self.documents, end_token * self._item_size, first_document, end, key=self._offsets.__getitem__
+        )
+        starts = np.unique(self._offsets[self.documents[first_document:end]]) // self._item_size - first_token
+        return starts[starts >= 0]
 
     def document(self, index: int) -> np.ndarray:
         first, end = self.documents[index : index + 2]

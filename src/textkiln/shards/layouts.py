@@ -67,14 +67,28 @@ def passages(shard: Indexed, tokens: int, short_share: float, least_sentences: i
     }
 
 
-def rows(shard: Indexed, tokens: int) -> Layout:
+def rows(shard: Indexed, tokens: int, target_tokens: int | None = None) -> Layout:
     """One example for each document. The objective cuts it to length."""
     _, documents = _edges(shard)
     first, end = documents[:-1], documents[1:]
-    return _table(shard, first[end > first], end[end > first], tokens), {
+    counts = {
         "documents dropped for having no tokens": int((end == first).sum()),
-        "documents longer than max_length, and so cut": int((end - first > tokens).sum()),
+        f"documents over {tokens} tokens, and so cut": int((end - first > tokens).sum()),
     }
+    if target_tokens:
+        lengths = np.diff(_edges(Indexed(shard.prefix.with_name("target")))[1])
+        counts[f"targets over {target_tokens} tokens, and so cut"] = int((lengths > target_tokens).sum())
+    return _table(shard, first[end > first], end[end > first], tokens), counts
 
 
-LAYOUTS: dict[str, Callable[..., Layout]] = {"blocks": blocks, "passages": passages, "rows": rows}
+def packed(shard: Indexed, tokens: int) -> Layout:
+    """All documents in a row, cut so that each piece fits with a separator before every document that begins in it."""
+    starts = np.unique(_edges(shard)[1])[:-1]
+    separators = starts + np.arange(len(starts))
+    # One place is spare for a separator that would end a piece, and so goes with its document into the next.
+    cuts = np.arange(0, len(shard.tokens) + len(starts), tokens - 1)
+    edges = np.unique(np.append(cuts - separators.searchsorted(cuts), len(shard.tokens)))
+    return _table(shard, edges[:-1], edges[1:], tokens), {}
+
+
+LAYOUTS: dict[str, Callable[..., Layout]] = {"blocks": blocks, "packed": packed, "passages": passages, "rows": rows}

@@ -1,5 +1,6 @@
 """The endless order of a run's examples: a pure function of the data, the settings and the position."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -12,17 +13,30 @@ from textkiln.stream.permutation import hashed, permute
 
 
 class Order:
-    def __init__(self, corpora: Sequence[Examples], shares: Sequence[float | None], kind: str, seed: int) -> None:
-        """A share of None stands for the corpus's size."""
-        self.corpora, self._kind, self._seed = corpora, kind, seed
-        self.examples = Examples([shard for corpus in corpora for shard in corpus.shards])
-        self._starts = np.cumsum([0, *map(len, corpora)])
-        self._weights = [Fraction(str(share or len(corpus))) for corpus, share in zip(corpora, shares, strict=True)]
+    def __init__(
+        self, streams: dict[str, Examples], weights: Sequence[float], kind: str, seed: int, block: int = 1
+    ) -> None:
+        """The streams, which are corpora or sources, take turns of `block` examples in proportion to their weights."""
+        self.streams, self._kind, self._seed, self._block = streams, kind, seed, block
+        self.examples = Examples([shard for stream in streams.values() for shard in stream.shards])
+        self._starts = np.cumsum([0, *map(len, streams.values())])
+        self._weights = [Fraction(str(weight)) for weight in weights]
 
     @classmethod
     def of(cls, run: ResolvedRun) -> "Order":
-        corpora = [Examples.of(dataset, "train") for dataset in run.datasets.values()]
-        return cls(corpora, [run.settings.data[name] for name in run.datasets], run.settings.order, run.settings.seed)
+        settings = run.settings
+        corpora = {name: Examples.of(dataset, "train") for name, dataset in run.datasets.items()}
+        if settings.order != "by-source":
+            weights = [settings.data[name] or len(corpus) for name, corpus in corpora.items()]
+            return cls(corpora, weights, settings.order, settings.seed)
+        shards = defaultdict(list)
+        for name, corpus in corpora.items():
+            for shard in corpus.shards:
+                shards[shard["source"] or f"corpus {name}"].append(shard)
+        sources = {name: Examples(members) for name, members in shards.items()}
+        # Rounded, since the last digit of a power can differ between machines.
+        weights = [round(len(source) ** settings.source_temperature, 6) for source in sources.values()]
+        return cls(sources, weights, settings.order, settings.seed, settings.batch_size)
 
     @property
     def shares(self) -> list[float]:
@@ -30,15 +44,17 @@ class Order:
 
     def indices(self, start: int, count: int) -> np.ndarray:
         """The examples at positions start to start + count, as indices into `self.examples`."""
-        return self._by_shard(start, count) if self._kind == "by-shard" else self._mixed(start, count)
+        return self._by_shard(start, count) if self._kind == "by-shard" else self._blended(start, count)
 
-    def _mixed(self, start: int, count: int) -> np.ndarray:
-        indices = np.empty(count, np.int64)
-        for corpus, slots, before in blend(self._weights, start, count):
-            size = len(self.corpora[corpus])
-            passes, positions = np.divmod(before + np.arange(len(slots)), size)
-            indices[slots] = self._starts[corpus] + permute(positions, size, hashed(self._seed, corpus, passes))
-        return indices
+    def _blended(self, start: int, count: int) -> np.ndarray:
+        first_turn, skipped = divmod(start, self._block)
+        indices = np.empty((-(-(skipped + count) // self._block), self._block), np.int64)
+        for stream, turns, before in blend(self._weights, first_turn, len(indices)):
+            size = int(self._starts[stream + 1] - self._starts[stream])
+            passes, positions = np.divmod(before * self._block + np.arange(len(turns) * self._block), size)
+            shuffled = permute(positions, size, hashed(self._seed, stream, passes))
+            indices[turns] = self._starts[stream] + shuffled.reshape(-1, self._block)
+        return indices.ravel()[skipped : skipped + count]
 
     def _by_shard(self, start: int, count: int) -> np.ndarray:
         sizes = self.examples.sizes
@@ -57,10 +73,12 @@ class Order:
 
 
 def describe_mix(run: ResolvedRun, order: Order, step: int) -> list[str]:
-    """A line for each corpus: its share of tokens, and its passes by `step` and by the end."""
-    tokens = [share * corpus.tokens / len(corpus) for share, corpus in zip(order.shares, order.corpora, strict=True)]
+    """A line for each corpus or source: its share of tokens, and its passes by `step` and by the end."""
+    tokens = [
+        share * corpus.tokens / len(corpus) for share, corpus in zip(order.shares, order.streams.values(), strict=True)
+    ]
     lines = []
-    for name, corpus, share, amount in zip(run.datasets, order.corpora, order.shares, tokens, strict=True):
+    for name, corpus, share, amount in zip(order.streams, order.streams.values(), order.shares, tokens, strict=True):
         done, total = (share * run.first_example(at + 1) / len(corpus) for at in (step, run.steps))
         lines.append(
             f"  {name}: {amount / sum(tokens):.2%} of tokens, {share:.2%} of examples; {done:,.2f} passes done, "

@@ -13,12 +13,12 @@ from textkiln.errors import UserError
 from textkiln.files import read_record
 from textkiln.store import TOKENIZER_RECORD
 
-ADDED_MASK = "<mask>"
+_TOKENS_TO_ADD = {"mask": "<mask>", "eos": "<|endoftext|>"}
 
 
 class Vocabulary:
-    def __init__(self, folder: Path, with_mask: bool = False) -> None:
-        """With `with_mask`, a tokenizer that has no mask token gets one, after its last id."""
+    def __init__(self, folder: Path, needs: str | None = None) -> None:
+        """A tokenizer that lacks the special token `needs` gets it, after its last id."""
         record = read_record(folder / TOKENIZER_RECORD)
         self.folder = folder
         self.digest: str = record["digest"]
@@ -27,9 +27,9 @@ class Vocabulary:
         # The ids that the tokenizer puts before and after a single text.
         self.prefix: list[int] = record["prefix"]
         self.suffix: list[int] = record["suffix"]
-        self.adds_mask = with_mask and "mask" not in self._special
-        if self.adds_mask:
-            self._special["mask"] = self.size
+        self.added: dict[str, str] = {}
+        if needs and needs not in self._special and (needs != "eos" or "sep" not in self._special):
+            self.added[needs], self._special[needs] = _TOKENS_TO_ADD[needs], self.size
             self.size += 1
 
     def _id(self, *roles: str) -> int:
@@ -66,8 +66,7 @@ class Vocabulary:
     @cached_property
     def _decoder(self) -> Tokenizer:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        if self.adds_mask:
-            tokenizer.add_special_tokens([ADDED_MASK])
+        tokenizer.add_special_tokens(list(self.added.values()))
         return tokenizer
 
     @cached_property

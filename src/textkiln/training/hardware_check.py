@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from textkiln.cluster.rank import main
 from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
 from textkiln.files import write_record
@@ -46,7 +45,3 @@ def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
             Path(run.folder, "hardware.json"), {"all_reduce_gb_per_second": bandwidth, "tflops_by_node": by_node}
         )
     return True
-
-
-if __name__ == "__main__":
-    main("textkiln.training.hardware_check")

@@ -49,14 +49,13 @@ def _live_with_the_rank(_: int) -> None:
 
 def prefetch(updates: Updates, steps: range, workers: int | None, world: World) -> Generator[Update, None, None]:
     """Close the result: that ends the workers, which the SIGTERM at a process's exit would not."""
-    on_gpu = world.device.type == "cuda"
-    workers = (2 if on_gpu else 1) if workers is None else workers
+    workers = (2 if world.device.type == "cuda" else 1) if workers is None else workers
     loader = DataLoader(
         updates,
         batch_size=None,
         sampler=steps,
         num_workers=workers,
-        pin_memory=on_gpu,
+        collate_fn=lambda update: update,  # as arrays: tensors would each need shared memory and a descriptor
         worker_init_fn=_live_with_the_rank,
         multiprocessing_context="fork" if workers else None,
     )

@@ -1,5 +1,6 @@
 """Placing a model on its ranks. FSDP2 serves both layouts, and mixed precision: a mesh of (ranks, 1) replicates."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from textkiln.cluster.world import World
 from textkiln.config.run import Performance
+from textkiln.errors import UserError
 from textkiln.models.loading import layers_of
 from textkiln.objectives.base import Batch, Objective
 
@@ -40,6 +42,8 @@ class Placed:
         self.sharded = performance.shard_weights and world.size > 1
         objective.speed_up(model)
         if performance.activation_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise UserError(f"{type(model).__name__} has no activation checkpointing. Turn the setting off.")
             model.gradient_checkpointing_enable({"use_reentrant": False})
         layers = layers_of(model)
         if compiled:
@@ -51,7 +55,9 @@ class Placed:
             shape, names = ((world.size,), ("shard",)) if self.sharded else ((world.size, 1), ("copy", "shard"))
             mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=names)
             policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-            for layer in layers:
+            uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+            # Layers that share weights, as a tied encoder and decoder do, must stay in one group: the root's.
+            for layer in (layer for layer in layers if all(uses[parameter] == 1 for parameter in layer.parameters())):
                 fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=self.sharded)
             fully_shard(self.losses, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
         else:
@@ -74,7 +80,7 @@ class Placed:
     @staticmethod
     def like(parameter: Tensor, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that every rank has whole, laid out as the parameter is."""
-        whole = whole.to(parameter.device, copy=True)
+        whole = whole.to(parameter.device)
         if not isinstance(parameter, DTensor) or whole.shape != parameter.shape:
             return whole
         return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)

@@ -25,7 +25,7 @@ _STEPS_TO_DOUBLE_SCALE = 1000
 class Updater:
     def __init__(self, objective: Objective, placed: Placed, dtype: torch.dtype, world: World) -> None:
         self._objective, self._run, self._world, self.placed = objective, objective.run, world, placed
-        self._optimizer = build_optimizer(self._run.settings.optimizer, placed.parameters)
+        self._optimizer = build_optimizer(self._run.settings.optimizer, placed)
         self._scales_loss = dtype == torch.float16
         self.loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
 
@@ -106,6 +106,6 @@ class Updater:
             for entry in saved.keys():  # noqa: SIM118 (not a dict)
                 name, key = entry.split("/")
                 parameter = self.placed.parameters[name]
-                self._optimizer.state[parameter][key] = self.placed.like(parameter, saved.get_tensor(entry))
+                self._optimizer.state[parameter][key] = self.placed.like(parameter, saved.get_tensor(entry).clone())
         if self._scales_loss and loss_scale > 1:
             self.loss_scale = loss_scale

@@ -1,3 +1,0 @@
-from textkiln.cluster.rank import main
-
-main("textkiln.evaluation.job")

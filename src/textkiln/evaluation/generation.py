@@ -1,0 +1,89 @@
+"""The generation stage: one prediction for each distinct held-out source, saved with its references."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from textkiln.cluster.pulse import Phase
+from textkiln.cluster.world import World
+from textkiln.config.run import ResolvedRun
+from textkiln.corpus.parts import Part
+from textkiln.errors import UserError
+from textkiln.evaluation.decoding import decode
+from textkiln.evaluation.job import load_export
+from textkiln.files import FORMAT_VERSION, digest, write_text
+from textkiln.objectives import objective_of
+from textkiln.objectives.text_to_text import TextToText
+from textkiln.shards.dataset import Examples
+from textkiln.store import text_part
+from textkiln.stream.batching import Shape
+
+log = logging.getLogger(__name__)
+
+# Decoding keeps no activations, so it fits this many times the tokens of a training pass.
+_ROOM_WITHOUT_GRADIENTS = 4
+
+
+@dataclass
+class Item:
+    examples: Examples
+    index: int
+    key: int
+    """A hash of the input. It orders the items and seeds their sampling, whatever else the corpus holds."""
+    saved: dict[str, Any]
+
+
+def distinct_sources(examples: Examples, corpus: int, split: str) -> list[Item]:
+    """Rows with the same source are one item, whose references are their targets as written."""
+    items: dict[tuple[str | None, str], Item] = {}
+    for start, shard in zip(examples.starts.tolist(), examples.shards, strict=False):
+        if not (part := text_part(name := Path(shard["path"]).name)).exists():
+            raise UserError(
+                f"{part} holds references, but is gone. Delete results/store/files and corpora to rebuild it."
+            )
+        rows = [pair for group in Part(name) for pair in zip(group["source"], group["target"], strict=True)]
+        for offset, document in enumerate(examples.documents(shard)):
+            (text,), (target,) = rows[document]
+            saved = {"corpus": corpus, "source": shard["source"], "split": split, "input": text, "references": []}
+            item = items.setdefault(
+                (shard["source"], text), Item(examples, start + offset, int(digest(text), 16), saved)
+            )
+            item.saved["references"].append(target)
+    return sorted(items.values(), key=lambda item: item.key)
+
+
+def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
+    objective, settings = objective_of(run), run.settings.generation
+    assert isinstance(objective, TextToText) and settings
+    items: list[Item] = []
+    for corpus, dataset in enumerate(run.datasets.values()):
+        splits = settings.splits or ["test" if Examples.of(dataset, "test") else "valid"]
+        for split, examples in ((split, Examples.of(dataset, split)) for split in splits):
+            if examples and "source" in examples.shards[0]["roles"]:
+                items += distinct_sources(examples, corpus, split)[: settings.examples]
+
+    model, shape = load_export(objective, orders["model"], world)
+    room = settings.max_length or objective.target_length
+    mine = list(range(world.rank, len(items), world.size))
+    prompts = [objective.prompt(items[index].examples[items[index].index]) for index in mine]
+    predictions: dict[int, str] = {}
+    budget = Shape(shape.tokens * _ROOM_WITHOUT_GRADIENTS // settings.beams, shape.max_length)
+    for group in budget.cut([len(prompt) + room for prompt in prompts]):
+        world.pulse.at(Phase.SCORING)
+        randoms = [np.random.default_rng([settings.seed, items[mine[slot]].key]) for slot in group]
+        for slot, ids in zip(
+            group, decode(model, [prompts[slot] for slot in group], randoms, settings, room), strict=True
+        ):
+            predictions[mine[slot]] = objective.vocabulary.decode(ids, keep_special=False).strip()
+
+    for others in world.share(predictions):
+        predictions |= others
+    if world.is_first:
+        lines = ({"format": FORMAT_VERSION, **item.saved, "prediction": predictions[i]} for i, item in enumerate(items))
+        write_text(Path(orders["predictions"]), "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+        log.info("%s: wrote %s predictions.", run.name, f"{len(items):,}")
+    return True

@@ -1,0 +1,42 @@
+"""Next-token prediction: on packed documents, or on a target that follows its source."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import transformers
+from torch import Tensor
+
+from textkiln.objectives.base import Batch, Example
+from textkiln.objectives.tokens import HeadInput, TokenObjective, at_scored
+from textkiln.stream.batching import Shape
+
+
+class Causal(TokenObjective):
+    """Examples have "tokens", of which those from "first_scored" on are predicted, and a "weight"."""
+
+    @property
+    def auto_class(self) -> Any:
+        return transformers.AutoModelForCausalLM
+
+    def length(self, example: Example) -> int:
+        return len(example["tokens"])
+
+    def collate(self, examples: Sequence[Example], shape: Shape) -> Batch:
+        tokens, real = shape.pad([example["tokens"] for example in examples], self.vocabulary.pad)
+        predicted = real & (np.arange(tokens.shape[1]) >= np.array([[example["first_scored"]] for example in examples]))
+        return {
+            "input_ids": tokens,
+            "scored": np.flatnonzero(predicted) - 1,
+            "labels": tokens[predicted],
+            "weights": np.repeat([example["weight"] for example in examples], predicted.sum(1)).astype(np.float32),
+            "counts": {"loss": int(predicted.sum())},
+            "tokens": int(real.sum()),
+        }
+
+    def head_input(self, model: Any, batch: Batch) -> HeadInput:
+        # No mask is needed: padding comes last, where causal attention does not look.
+        return self.run_model(model, batch, input_ids=batch["input_ids"], use_cache=False)[0]
+
+    def stock_logits(self, model: Any, batch: Batch) -> Tensor:
+        return at_scored(model(input_ids=batch["input_ids"]).logits, batch)
