@@ -1,3 +1,29 @@
+# For `--sdm conda`. Jobs take textkiln itself from the workflow's own installation.
 channels: [conda-forge]
 dependencies:
   - python=3.11
+  - pip
+  - pip:
+      - torch==2.13.0
+      - huggingface_hub==2.8.0
+      - icu4py==1.2.0
+      - Jinja2==3.1.6
+      - matplotlib==3.11.2
+      - nltk==3.10.4
+      - numpy==2.4.6
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - regex==2026.12.23
+      - rich==15.0.0
+      - rouge_score==0.1.2
+      - ruamel.yaml==0.19.1
+      - sacrebleu==2.6.0
+      - safetensors==0.8.0
+      - sentencepiece==0.2.3
+      - sentencex==1.0.32
+      - snowballstemmer==3.2.1
+      - tokenizers==0.23.3
+      - transformers==5.27.1
+      - TurkishStemmer==1.3
+      - Whoosh-Reloaded==2.7.5
+      - xopen[zstd]==2.1.0

@@ -1,4 +1,4 @@
-"""Megatron's sentence-level .bin/.idx files. The layout is in docs/formats.md."""
+"""Megatron's sentence-level .bin/.idx files. The layout is in docs/design.md."""
 
 import bisect
 import itertools
