@@ -1,19 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slurm test-all lint install
+.PHONY: run test test-slow test-all lint install
 
 run: install
 	$(BIN)/snakemake --cores all
 
 test: install
-	$(BIN)/pytest --numprocesses 2 -m "not slurm"
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
-# These mostly wait, so more of them run at once.
-test-slurm: install
-	$(BIN)/pytest --numprocesses 3 -m slurm
+# Slurm, signals, compiling and large pretrained models. Much of this waits, so more of it runs at once.
+test-slow: install
+	$(BIN)/pytest --numprocesses 3 -m slow
 
-test-all: lint test test-slurm
+test-all: lint test test-slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -72,7 +72,8 @@ def disturb(job: Job, folder: RunFolder, generator: random.Random) -> list[str]:
         return any(folder.checkpoints.glob(f"{PARTIAL}*"))
 
     wait_for(lambda: folder.newest_step() > start)
-    pids = [json.loads((job.file(".ranks") / f"rank-{rank}.json").read_text())["pid"] for rank in victims]
+    (beats,) = job.ticket.parent.glob("*.ranks")
+    pids = [json.loads((beats / f"rank-{rank}.json").read_text())["pid"] for rank in victims]
     wait_for(is_saving) if moment == "saving" else time.sleep(delay)
     for pid in pids:
         with suppress(ProcessLookupError):

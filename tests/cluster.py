@@ -29,7 +29,11 @@ class Cluster:
         for controller in self.controllers:
             controller.kill()
         subprocess.run([SANDBOX, "down", self.path], check=True)
-        print(self.log, *(path.read_text() for path in self.lab.path.glob("results/logs/slurm/**/*.log")))
+        print(
+            (self.path / "log/slurmctld.log").read_text(),
+            self.log,
+            *(path.read_text() for path in self.lab.path.glob("results/logs/slurm/**/*.log")),
+        )
         shutil.rmtree(self.path)
 
     def run(self, *command):

@@ -148,6 +148,7 @@ def test_the_export_works_in_the_fill_mask_pipeline(lab, sentence_order):
     assert ("valid_order_accuracy" in metrics(lab.folder())[-1]) == sentence_order
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base"])
 def test_pretraining_goes_on_from_a_hub_model(lab, hub, name):
     lab.add_run(recipe="bert-megatron", init_from=name, steps=1, batch_size=2, max_length=64, optimizer={"lr": 1e-5})

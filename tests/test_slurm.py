@@ -11,7 +11,7 @@ from support import assert_identical, beats, metrics, on_ranks, paced, state, tr
 
 from textkiln.files import read_record
 
-pytestmark = pytest.mark.slurm
+pytestmark = pytest.mark.slow
 
 TWO_NODES = {"nodes": 2, "ranks_per_node": 1, "cpus_per_node": 1, "memory": "4G"}
 

@@ -72,6 +72,7 @@ def test_each_familys_loss_equals_stock_transformers(lab, name):
     assert_loss_is_stocks(lab, init_from=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "openai-community/openai-gpt"])
 def test_the_loss_of_real_models_equals_stock_transformers(lab, hub, name):
     assert_loss_is_stocks(lab, init_from=name)

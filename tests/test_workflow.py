@@ -83,6 +83,7 @@ def start(lab):
         return subprocess.Popen(lab.command("train", "--cores", "2"), stdout=log, stderr=log, start_new_session=True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_a_dead_rank_and_a_stuck_rank_end_the_job_and_the_same_command_goes_on(lab):
     two_ranks = {"ranks_per_node": 2, "env": paced()}
     lab.add_run(steps=40, checkpoint={"every_steps": 5}, resources=two_ranks)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import shlex
 import shutil
 import signal
@@ -52,7 +53,8 @@ class Launcher:
         threads = max(1, (self.resources.slurm_cpus if self.on_slurm else self._cores) // ranks)
         environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
         environment |= self.resources.env | launch.as_environment()
-        shutil.rmtree(launch.folder, ignore_errors=True)
+        for earlier in self.job.ticket.parent.glob(self.job.file(".*.ranks").name):
+            shutil.rmtree(earlier, ignore_errors=True)
         Path(launch.folder).mkdir(parents=True)
         output.parent.mkdir(parents=True, exist_ok=True)
         with output.open("ab") as sink, output.open(encoding="utf-8", errors="replace") as tail:
@@ -69,6 +71,15 @@ class Launcher:
             ending = self._follow(process, launch, tail, last_step)
         shutil.rmtree(launch.folder, ignore_errors=True)
         return ending
+
+    def _new_folder(self) -> str:
+        """Not that of an earlier launch, whose processes may outlive it."""
+        return str(self.job.file(f".{secrets.token_hex(4)}.ranks"))
+
+    def holds_allocation(self) -> bool:
+        """A requeued job keeps its id, so RUNNING alone could be said of its next start."""
+        now = slurm.allocation()
+        return now.state == "RUNNING" and now.started == self._allocation.started
 
     def _device(self) -> str:
         return "cpu" if self._cpu_only else "cuda" if self.resources.gpus_per_node else "auto"
@@ -93,17 +104,18 @@ class Launcher:
                     "Use `--profile profiles/slurm`, or change resources.gpus_per_node."
                 )
             ranks = resources.gpus_per_node or gpus or 1
-        launch = Launch(str(self.job.file(".ranks")), 1, ranks, self._device())
+        launch = Launch(self._new_folder(), 1, ranks, self._device())
         return launch, self._torchrun(1, ranks, "127.0.0.1", 0) if ranks > 1 else []
 
     def _slurm_launch(self) -> tuple[Launch, list[str]]:
-        resources, allocation = self.resources, slurm.allocation()
+        resources = self.resources
+        self._allocation = allocation = slurm.allocation()
         hosts = slurm.host_names(allocation.node_list)
         stop_at = None
         if (left := allocation.seconds_left) is not None:
             stop_at = time.time() + left - (60 * resources.stop_margin if resources.stop_margin else min(300, left / 4))
         log.info("Slurm job %d on %s.", slurm.own_job(), allocation.node_list)
-        launch = Launch(str(self.job.file(".ranks")), resources.nodes, resources.slurm_ranks, self._device(), stop_at)
+        launch = Launch(self._new_folder(), resources.nodes, resources.slurm_ranks, self._device(), stop_at)
         head = allocation.batch_host if allocation.batch_host in hosts else hosts[0]
         return launch, self._torchrun(resources.nodes, resources.slurm_ranks, head, hosts.index(head))
 
@@ -153,7 +165,10 @@ class Launcher:
                     if not beat.ending:
                         os.kill(beat.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(60)
+            process.wait(_LAST_WORDS_SECONDS)
+        # An srun that kept calling a dead node would later cancel the step of the same number in the requeued job.
+        process.kill()
+        process.wait()
 
 
 def _count_gpus() -> int:

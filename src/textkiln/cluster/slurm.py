@@ -38,6 +38,7 @@ class Allocation(NamedTuple):
     seconds_left: int | None
     batch_host: str
     node_list: str
+    started: str
 
 
 def _ask(*command: str) -> str:
@@ -68,9 +69,9 @@ def own_job() -> int:
 
 def allocation() -> Allocation:
     """From squeue, because Snakemake removes nearly all SLURM_ variables from a job."""
-    line = _ask("squeue", "--noheader", "--states=all", f"--jobs={own_job()}", "--format=%T|%L|%B|%N")
-    state, left, batch_host, node_list = line.strip().split("|")
-    return Allocation(state, slurm_seconds(left), batch_host, node_list)
+    line = _ask("squeue", "--noheader", "--states=all", f"--jobs={own_job()}", "--format=%T|%L|%B|%N|%S")
+    state, left, batch_host, node_list, started = line.strip().split("|")
+    return Allocation(state, slurm_seconds(left), batch_host, node_list, started)
 
 
 def host_names(node_list: str) -> list[str]:

@@ -48,7 +48,7 @@ def train(job: Job, orders: dict[str, Any]) -> None:
     state = f"{name} is saved at step {step}." if step else f"{name} has no checkpoint yet."
     if not launcher.on_slurm:
         raise JobFailed(f"{ending.message or 'Stopped.'}\n{state} Run the same command to go on.")
-    if slurm.allocation().state != "RUNNING":
+    if not launcher.holds_allocation():
         # Cancelled, timed out or preempted: Slurm has decided, and a requeue from here would revive a cancelled job.
         raise JobFailed(f"Slurm has ended this allocation. {state}")
     if ending.kind == "crashed" and step <= before and not launcher.signalled.is_set():
