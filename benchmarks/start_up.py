@@ -84,10 +84,8 @@ def main() -> None:
         for step in (1, 400_001):
             began = time.perf_counter()
             update = Updates(objective_of(run), Order.of(run), Shape(64 * 512, 512, 64), rank=17, ranks=64)[step]
-            examples = sum(len(batch["input_ids"]) for batch in update["batches"])
-            print(
-                f"step {step:,}: {examples} examples from position {run.first_example(step):,} in {time.perf_counter() - began:.2f} s"
-            )
+            seconds, examples = time.perf_counter() - began, sum(len(batch["input_ids"]) for batch in update["batches"])
+            print(f"step {step:,}: {examples} examples from position {run.first_example(step):,} in {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -107,6 +107,14 @@ def test_a_kept_checkpoint_can_be_exported_later_without_training(lab):
     assert "\ntiny,2,test,all,loss," in Path("results/scores.csv").read_text()
 
 
+def test_a_recent_checkpoint_that_a_branch_needs_outlasts_its_parents_pruning(lab):
+    lab.add_run(checkpoint={"every_steps": 1, "keep_last": 2}).make("train")
+    lab.change(steps=12)
+    lab.config["runs"]["branch"] = {"continue_from": "tiny@5", "seed": 9}
+    lab.make("train")
+    assert lab.folder().saved_steps() == [5, 6, 11, 12]
+
+
 def test_training_on_does_not_wait_for_a_milestones_export(lab):
     lab.add_run(milestones=[3]).make("shards")
     plan = lab.plan()

@@ -77,24 +77,25 @@ def test_the_whole_workflow_runs_on_two_by_two_ranks_with_all_that_a_job_can_ask
     }
     asked |= {"constraint": "a100|a6000", "mail_user": "lab@example.org", "mail_type": "END"}
     asked |= {"env": {"GREETING": "a $b;"}, "setup": ["export MODULE=loaded"], "prefix": "./wrap"}
-    lab.add_run(resources=asked, evaluation={"resources": {"gpus_per_node": 1}})
+    lab.add_run(milestones=[3], resources=asked, evaluation={"resources": {"gpus_per_node": 1}})
     controller = slurm.start()
     wait_until(lambda: slurm.jobs("read_files"), controller)
     Path("config.yaml").write_text("runs: [ a typo made while jobs queue")
     assert controller.wait(600) == 0
 
-    (job,) = slurm.jobs()
+    _, job = slurm.jobs()
+    assert job["StartTime"] < slurm.jobs("evaluate_model")[0]["EndTime"], "training goes on while a milestone is scored"
     expected = {"NumNodes": "2", "NumTasks": "2", "CPUs/Task": "2", "MinMemoryNode": "5G", "TimeLimit": "01:30:00"}
     expected |= {"Partition": "main", "Account": "lab", "QOS": "normal", "Features": "a100|a6000", "Requeue": "1"}
     assert {key: job[key] for key in expected} == expected
     assert job["TresPerNode"].endswith("gpu:a6000:2")
     assert "tiny@6" in job["Comment"]
-    assert [(job["NumNodes"], job["TresPerNode"][-1]) for job in slurm.jobs("evaluate_model")] == [("1", "1")]
+    assert [(job["NumNodes"], job["TresPerNode"][-1]) for job in slurm.jobs("evaluate_model")] == [("1", "1")] * 2
     assert [(job["Partition"], job["Account"]) for job in slurm.jobs("encode_shards")] == [("scavenge", "lab")]
     assert not slurm.jobs("link")
     assert "lab@example.org" in (slurm.path / "log/mail.log").read_text()
     assert set(Path("wrapped").read_text().splitlines()) == {"n3 a $b; loaded", "n4 a $b; loaded"}
-    assert "\ntiny,6,test,all,loss," in Path("results/scores.csv").read_text()
+    assert all(f"\ntiny,{step},test,all,loss," in Path("results/scores.csv").read_text() for step in (3, 6))
     finish_as_if_unbroken(lab, slurm, ranks=4)
 
 

@@ -115,8 +115,11 @@ def test_ctrl_c_a_dead_rank_and_a_stuck_rank_end_the_job_and_the_same_command_go
 
 
 def test_one_failed_run_stops_neither_the_others_nor_the_report(lab):
-    lab.add_run(sweep={"optimizer.lr": [1e-3, 1e30]}).make("shards")
+    lab.add_run().make()
+    lab.change(sweep={"optimizer.lr": [3e-3, 1e30]}, checkpoint={"every_steps": 1})
     output = lab.snakemake(fails=True)
     assert "Error: Run tiny_lr-1e-30 diverged" in output
     assert "Traceback" not in output
-    assert "\ntiny_lr-0.001,6,test," in Path("results/scores.csv").read_text()
+    assert "\ntiny_lr-0.003,6,test," in Path("results/scores.csv").read_text()
+    lab.config["runs"]["calmer"] = {"continue_from": "tiny_lr-1e-30@1", "optimizer": {"lr": 1e-3}}
+    assert lab.snakemake("train").rules == ["train_run"]

@@ -3,6 +3,8 @@
 import json
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +45,12 @@ def score_predictions(
     for language, members in by_language.items():
         _score_each(members, language, settings)
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for (split, subset), members in sorted(
         groups.items(), key=lambda group: (group[0][0] != "valid", group[0][1] != "all", str(group[0]))
     ):
-        rows.append(row := {"split": split, "subset": subset} | _summarise(members, settings))
+        row = _summarise(members, settings)
+        rows.append({"split": split, "subset": subset} | row)
         log.info("%s, %s, %s: %s", name, split, subset, ", ".join(f"{k} {v:.4g}" for k, v in row["metrics"].items()))
         if row["metrics"]["collapsed"]:
             log.warning("Warning: most of these outputs are one and the same text.")
@@ -70,9 +73,9 @@ def _cased(item: dict[str, Any], settings: Scoring) -> tuple[str, list[str]]:
 def _score_each(items: list[dict[str, Any]], language: str | None, settings: Scoring) -> None:
     stemmer = Stemmer(language if settings.stem else None)
     rouge = text_metrics.Rouge(language, stemmer)
-    measures = {
+    measures: dict[str, Callable[..., dict[str, float]]] = {
         "rouge": rouge,
-        "meteor": lambda *texts: text_metrics.meteor(*texts, stemmer),
+        "meteor": partial(text_metrics.meteor, stemmer=stemmer),
         "lese": text_metrics.lese,
     }
     for item in items:

@@ -33,7 +33,6 @@ def export_model(run: dict[str, Any], step: int, model: str) -> None:
     resolved = ResolvedRun(**run)
     folder = RunFolder(Path(resolved.folder))
     checkpoint = _sound(folder, step)
-    folder.keep_mark(step).touch()
     if resolved.settings.checkpoint.export_best:
         if not (best := read_record(checkpoint / CHECKPOINT_RECORD)["progress"]["best"]):
             raise UserError(

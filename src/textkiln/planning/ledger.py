@@ -36,7 +36,7 @@ class Ledger:
         self.entries: dict[Job, Entry] = {}
         self.answers: dict[Hashable, Any] = {}
         """Valid until a job finishes."""
-        self._dry_run = dry_run
+        self.dry_run = dry_run
         self._by_key: dict[Hashable, Job] = {}
         self._told: set[str] = set()
 
@@ -60,7 +60,7 @@ class Ledger:
             while job in self.entries:
                 job = Job(rule, f"{label}.{(repeat := repeat + 1)}+{self.stamp}")
             self._by_key[key], self.entries[job] = job, Entry(orders, [])
-            if not self._dry_run:
+            if not self.dry_run:
                 write_record(job.orders, orders)
         self.entries[job].needs = list(dict.fromkeys(needs))
         return [] if job.ticket.exists() else [job]

@@ -29,7 +29,7 @@ Target = tuple[str, str | None]
 
 class Plan:
     def __init__(self, project: Project, on_slurm: bool, cores: int, dry_run: bool) -> None:
-        self.project, self.ledger, self._dry_run = project, Ledger(dry_run), dry_run
+        self.project, self.ledger = project, Ledger(dry_run)
         self.data = DataPlanner(project, self.ledger)
         self.resolver = Resolver(self.data)
         self.runs = RunPlanner(self.resolver, on_slurm, cores)
@@ -70,7 +70,7 @@ class Plan:
             shown = store.REPORT.exists() and store.SCORES.exists() and _REPORT_STAMP.exists()
             current = shown and not jobs and read_record(_REPORT_STAMP)["key"] == orders["key"]
             jobs += self.ledger.want("write_report", "report", "report", orders, jobs, done=current)
-        if self._incomplete and self._dry_run and stage not in STAGES[:1]:
+        if self._incomplete and self.ledger.dry_run and stage != "corpus":
             self.ledger.tell("This list stops early: later jobs are planned from what these find in the data.")
         self._targets[stage, only] |= dict.fromkeys(self.ledger.with_needs(jobs))
 

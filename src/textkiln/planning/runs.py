@@ -93,6 +93,8 @@ class RunPlanner:
             if not job or not job.ticket.exists():
                 break
         if folder.checkpoint(step).exists():
+            if not self.ledger.dry_run and not folder.keep_mark(step).exists():
+                folder.keep_mark(step).touch()  # it may be a recent one, which further training would prune
             return [job] if job else []
         if not job and folder.newest_step() > step:
             raise UserError(
