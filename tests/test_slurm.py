@@ -141,7 +141,7 @@ def test_a_node_crash_and_a_killed_rank_cost_only_the_steps_since_the_last_check
 def test_where_requeueing_is_forbidden_new_jobs_go_on(lab, cluster):
     slurm = cluster("--set", "ProctrackType=proctrack/pgid")  # as with cgroups, only a node's task gets signals
     slow_run(lab, requeue=False, partition="scavenge", constraint="a100")
-    slurm.start("train", "--retries", "1")
+    slurm.start("train", "--retries", "0")
     for count, name in ((1, "TERM"), (2, "USR1")):
         next_launch(lab, slurm, count)
         slurm.run("scancel", f"--signal={name}", slurm.jobs()[-1]["JobId"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import FOLDERS, changed, on_ranks, paragraphs, state, train, write_jsonl
+from support import FOLDERS, changed, metrics, on_ranks, paragraphs, state, train, write_jsonl
 from transformers.optimization import Adafactor
 
 from textkiln.cluster.world import World
@@ -19,8 +19,11 @@ from textkiln.config.schedule import learning_rate
 from textkiln.config.source import read_yaml
 from textkiln.errors import UserError
 from textkiln.evaluation import generation
+from textkiln.evaluation import job as evaluation
 from textkiln.evaluation.decoding import decode
 from textkiln.evaluation.scoring import Sample
+from textkiln.export.build import export_model
+from textkiln.files import read_record
 from textkiln.objectives import objective_of
 from textkiln.objectives.base import to_device
 from textkiln.stream.batching import Shape
@@ -225,6 +228,43 @@ def test_new_decoding_trains_nothing_and_a_new_metric_generates_nothing(lab):
     assert sorted(lab.make()) == ["generate_text", "link", "score_text", "write_report"]
     lab.change(scoring={"metrics": ["chrf"]})
     assert lab.make() == ["score_text", "write_report"]
+
+
+def test_interrupted_generation_goes_on_with_the_batches_that_are_left(lab, monkeypatch):
+    lab.add_run(recipe="finetune-sweep", performance={"micro_batch_size": 1}, generation={"examples": None}).make()
+    run, orders, sizes = lab.resolve(), {"model": str(MODEL), "predictions": "again.jsonl"}, []
+
+    def fail_once(model, prompts, *others):
+        sizes.append(len(prompts))
+        if len(sizes) == 2:
+            raise TimeoutError
+        return decode(model, prompts, *others)
+
+    monkeypatch.setattr(generation, "decode", fail_once)
+    with pytest.raises(TimeoutError):
+        generation.work(run, orders, World())
+    generation.work(run, orders, World())
+    assert Path("again.jsonl").read_text() == PREDICTIONS.read_text()
+    assert sum(sizes) - sizes[1] == len(PREDICTIONS.read_text().splitlines())
+
+
+def train_and_score_in_bf16(runs, world):
+    for run in runs:
+        train(run, world=world)
+        export_model(run.model_dump(), run.steps, folder := f"{run.folder}/exported")
+        evaluation.work(run, {"model": folder, "scores": f"{run.folder}/scores.json"}, world)
+        generation.work(run, {"model": folder, "predictions": f"{run.folder}/predictions.jsonl"}, world)
+
+
+def test_every_family_trains_scores_and_generates_in_bf16(lab):
+    for name in FOLDERS:
+        lab.add_run(f"from-{name}", recipe="finetune-sweep", init_from=name, steps=2, performance={"precision": "bf16"})
+    lab.make("shards")
+    runs = list(map(lab.plan().runs.run, lab.config["runs"]))
+    on_ranks(1, train_and_score_in_bf16, runs)
+    for run in runs:
+        scored = read_record(Path(run.folder, "scores.json"))["rows"][0]["metrics"]["loss"]
+        assert scored == pytest.approx(metrics(run)[-1]["valid_loss"], rel=0.01)
 
 
 def test_adding_a_swept_value_trains_only_the_new_run(lab):

@@ -86,9 +86,9 @@ class RunFolder:
         """While this file exists, the step's checkpoint is not pruned."""
         return self.checkpoint(step) / "keep"
 
-    def model(self, step: int, best: bool = False) -> Path:
+    def model(self, step: int, best_by: str | None = None) -> Path:
         """The export of a step, or of the best checkpoint up to it."""
-        return self.models / (f"best-by-{step}" if best else str(step))
+        return self.models / (f"{step}-best-{best_by}" if best_by else str(step))
 
     def scores(self, step: int, key: str) -> Path:
         return self.path / "scores" / f"{step}-{key}.json"

@@ -1,7 +1,6 @@
 """The files through which the controller hands a job its work, and hears back."""
 
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -61,15 +60,19 @@ class JobFailed(Exception):
     """A failure that has been explained, and that another attempt might not meet."""
 
 
+def training_job_of(job: slurm.SlurmJob) -> Job | None:
+    prefix = Job("train_run", "").slurm_comment
+    return Job("train_run", job.comment.removeprefix(prefix)) if job.comment.startswith(prefix) else None
+
+
 def training_jobs(folder: str) -> list[slurm.SlurmJob]:
     """The queued and running jobs that train in a run's folder, whichever controller submitted them."""
-    found = []
-    for job in slurm.jobs_here():
-        if job.active and (match := re.fullmatch(r"rule_(train_run)_wildcards_(.+)", job.comment)):
-            orders = Job(match[1], match[2]).orders
-            if orders.exists() and read_record(orders)["run"]["folder"] == folder:
-                found.append(job)
-    return found
+    active = ((job, training_job_of(job)) for job in slurm.jobs_here() if job.active)
+    return [
+        job
+        for job, ours in active
+        if ours and ours.orders.exists() and read_record(ours.orders)["run"]["folder"] == folder
+    ]
 
 
 class _Terminal(logging.Handler):

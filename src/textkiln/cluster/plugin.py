@@ -1,18 +1,40 @@
-"""A correction to the status polling of Snakemake's Slurm plugin, whose version is pinned for it."""
+"""Corrections to the status polling of Snakemake's Slurm plugin, whose version is pinned for them."""
 
+import time
 from typing import Any
 
 import snakemake_executor_plugin_slurm as plugin
 from snakemake_executor_plugin_slurm.job_status_query import query_job_status
 
+from textkiln.cluster import slurm
+from textkiln.cluster.jobs import training_job_of
+
+# The Snakemake inside a failing job deletes the job's ticket, so it must be gone before we make one.
+_SECONDS_TO_SETTLE = 15
+
+_first_seen: dict[str, float] = {}
+_verdicts: dict[str, str] = {}
+
+
+def _after_eviction(job_id: str) -> str:
+    """A training job that lost its nodes, and was not requeued, hands over to a new one without using a retry."""
+    if time.monotonic() - _first_seen.setdefault(job_id, time.monotonic()) < _SECONDS_TO_SETTLE:
+        return "COMPLETING"
+    if job_id not in _verdicts:
+        training = next((training_job_of(job) for job in slurm.jobs_here() if str(job.id) == job_id), None)
+        if training:
+            training.ticket.touch()
+        _verdicts[job_id] = "COMPLETED" if training else "FAILED"
+    return _verdicts[job_id]
+
 
 async def _query_with_all_endings(command: str, logger: Any) -> Any:
     states, duration = await query_job_status(command, logger)
-    for job, state in (states or {}).items():
+    for job_id, state in (states or {}).items():
         if state.startswith("CANCELLED"):  # sacct adds by whom
-            states[job] = "CANCELLED"
-        elif state == "PREEMPTED" and command.startswith("squeue"):  # one that was requeued is PENDING there
-            states[job] = "FAILED"
+            states[job_id] = "CANCELLED"
+        elif state in ("PREEMPTED", "NODE_FAIL") and command.startswith("squeue"):  # if requeued, it would be PENDING
+            states[job_id] = _after_eviction(job_id)
     return states, duration
 
 

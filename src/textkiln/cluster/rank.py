@@ -1,5 +1,6 @@
 """The life of one rank's process, around whatever it computes."""
 
+import gc
 import importlib
 import logging
 import os
@@ -13,6 +14,11 @@ from textkiln.cluster.pulse import Launch, Pulse, on_stop_signals, when_orphaned
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.files import read_record
+
+_OUT_OF_MEMORY = (
+    "The GPU ran out of memory. Set a smaller performance.micro_batch_size, or turn on activation_checkpointing or "
+    "shard_weights there. The run goes on from its newest checkpoint."
+)
 
 
 def main(module: str, orders_file: str) -> None:
@@ -30,18 +36,23 @@ def main(module: str, orders_file: str) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each mapped shard holds a descriptor
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16) if most_files > 0 else 10240, most_files))
     try:
+        gc.disable()  # importing makes very many objects and no garbage
         from textkiln.cluster.world import World
 
+        work = importlib.import_module(module).work
+        gc.freeze()
+        gc.enable()
         orders = read_record(Path(orders_file))
         run = ResolvedRun(**orders["run"])
         world = World.join(pulse, launch.device if launch else run.settings.performance.device)
-        finished = importlib.import_module(module).work(run, orders, world)
+        finished = work(run, orders, world)
         world.leave()
         pulse.end("finished" if finished else "stopped")
     except UserError as error:
         pulse.end("refused", str(error))
-    except Exception:
-        pulse.end("crashed", traceback.format_exc())
+    except Exception as error:
+        advice = _OUT_OF_MEMORY if type(error).__name__ == "OutOfMemoryError" else ""
+        pulse.end("crashed", traceback.format_exc() + advice)
     if not launch and pulse.beat.ending != "finished":
         sys.exit(pulse.beat.message or "Stopped.")
     # The launcher reports the first failure, in place of one traceback from each rank and one from torchrun.

@@ -1,5 +1,6 @@
 """Asking Slurm about jobs. Only squeue and scontrol are used, so accounting is not needed."""
 
+import logging
 import os
 import subprocess
 import time
@@ -7,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from textkiln.config.base import slurm_seconds
-from textkiln.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _ENDED = {
     "BOOT_FAIL",
@@ -20,7 +22,6 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
-_PAUSES = (1, 5, 15, 60, 120)
 
 
 class SlurmJob(NamedTuple):
@@ -42,15 +43,19 @@ class Allocation(NamedTuple):
 
 
 def _ask(*command: str) -> str:
-    """A busy controller times out now and then, and a run of weeks must outlast that."""
+    """Slurm's controller can be busy or down for a while, and a run of weeks must outlast that."""
     # SQUEUE_PARTITION and its like would hide jobs.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
-    for pause in (*_PAUSES, 0):
-        result = subprocess.run(command, capture_output=True, text=True, env=environment)
-        if result.returncode == 0:
-            return result.stdout
+    pause = 1
+    while (result := subprocess.run(command, capture_output=True, text=True, env=environment)).returncode:
+        if "invalid job id" in result.stderr.lower():
+            raise ProcessLookupError("Slurm no longer knows this job.")
+        log.warning(
+            "Slurm does not answer %s, so it is asked again in %d s: %s", command[0], pause, result.stderr.strip()
+        )
         time.sleep(pause)
-    raise UserError(f"Slurm does not answer `{' '.join(command)}`: {result.stderr.strip()}")
+        pause = min(2 * pause, 120)
+    return result.stdout
 
 
 def jobs_here() -> list[SlurmJob]:

@@ -27,7 +27,7 @@ def require_finished(ending: Ending) -> None:
 
 
 def run_ranks(job: Job, orders: dict[str, Any], module: str) -> None:
-    """For work that simply starts again if it is interrupted."""
+    """For work that Slurm or Snakemake may simply start again."""
     require_finished(Launcher(job, orders).run(module, job.orders, job.file(".out")))
 
 
@@ -76,7 +76,7 @@ def _count_idle_launches(path: Path, progressed: bool) -> int:
 
 def _wait_for_writer(folder: RunFolder, launcher: Launcher) -> None:
     """A trainer whose controller was killed may still be at work. What it saves counts."""
-    announced = False
+    announced, began = False, time.monotonic()
     while True:
         try:
             with writer_lock(folder):
@@ -85,6 +85,8 @@ def _wait_for_writer(folder: RunFolder, launcher: Launcher) -> None:
             if not announced:
                 log.info("%s Waiting for it to end.", locked)
             announced = True
+        if launcher.on_slurm and time.monotonic() - began > 60 * launcher.resources.stall_timeout:
+            raise JobFailed(f"{folder.lock} is still held. If no process of this run is left anywhere, delete it.")
         if launcher.signalled.wait(1):
             raise JobFailed("Interrupted while waiting for the run's other writer.")
 

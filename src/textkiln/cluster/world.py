@@ -36,7 +36,9 @@ class World:
         size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
         gpus = 0 if wanted_device == "cpu" else torch.cuda.device_count()
         if (gpus or wanted_device == "cuda") and local_rank >= gpus:
-            raise UserError(
+            # With a GPU build under Slurm, this node is at fault, and the next attempt may get another.
+            on_bad_node = "SLURM_JOB_ID" in os.environ and torch.backends.cuda.is_built()
+            raise (RuntimeError if on_bad_node else UserError)(
                 f"Each rank needs a GPU, but PyTorch {torch.__version__} sees {gpus} on {socket.gethostname()}. "
                 "For a CPU job, set resources.gpus_per_node to 0."
             )

@@ -80,6 +80,10 @@ class Checkpoint(Settings):
     export_best: bool = False
     """Export and score the best checkpoint, not the last."""
 
+    @property
+    def exported_by(self) -> str | None:
+        return self.keep_best if self.export_best else None
+
 
 class Validation(Settings):
     every_steps: Count | None = None

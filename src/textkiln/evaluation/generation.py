@@ -2,6 +2,8 @@
 
 import json
 import logging
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +58,15 @@ def distinct_sources(examples: Examples, corpus: int, split: str) -> list[Item]:
     return sorted(items.values(), key=lambda item: item.key)
 
 
+def _read_drafts(folder: Path) -> dict[int, str]:
+    """The batches that an interrupted job finished."""
+    found: dict[int, str] = {}
+    for path in folder.glob("[0-9]*.json"):
+        with suppress(ValueError):  # cut short by a crash, so it is generated again
+            found |= {int(index): text for index, text in json.loads(path.read_bytes()).items()}
+    return found
+
+
 def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
     objective, settings = objective_of(run), run.settings.generation
     assert isinstance(objective, TextToText) and settings
@@ -68,22 +79,26 @@ def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
 
     model, shape = load_export(objective, orders["model"], world)
     room = settings.max_length or objective.target_length
-    mine = list(range(world.rank, len(items), world.size))
+    result = Path(orders["predictions"])
+    drafts = result.with_suffix(".drafts")
+    predictions = _read_drafts(drafts)
+    mine = [index for index in range(world.rank, len(items), world.size) if index not in predictions]
     prompts = [objective.prompt(items[index].examples[items[index].index]) for index in mine]
-    predictions: dict[int, str] = {}
     budget = Shape(shape.tokens * _ROOM_WITHOUT_GRADIENTS // settings.beams, shape.max_length)
     for group in budget.cut([len(prompt) + room for prompt in prompts]):
         world.pulse.at(Phase.SCORING)
         randoms = [np.random.default_rng([settings.seed, items[mine[slot]].key]) for slot in group]
-        for slot, ids in zip(
-            group, decode(model, [prompts[slot] for slot in group], randoms, settings, room), strict=True
-        ):
-            predictions[mine[slot]] = objective.vocabulary.decode(ids, keep_special=False).strip()
+        written = decode(model, [prompts[slot] for slot in group], randoms, settings, room)
+        texts = [objective.vocabulary.decode(ids, keep_special=False).strip() for ids in written]
+        batch = {mine[slot]: text for slot, text in zip(group, texts, strict=True)}
+        write_text(drafts / f"{min(batch)}.json", json.dumps(batch), durable=False)
+        predictions |= batch
 
     for others in world.share(predictions):
         predictions |= others
     if world.is_first:
         lines = ({"format": FORMAT_VERSION, **item.saved, "prediction": predictions[i]} for i, item in enumerate(items))
-        write_text(Path(orders["predictions"]), "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+        write_text(result, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+        shutil.rmtree(drafts, ignore_errors=True)
         log.info("%s: wrote %s predictions.", run.name, f"{len(items):,}")
     return True

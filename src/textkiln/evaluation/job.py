@@ -12,6 +12,7 @@ from textkiln.config.run import ResolvedRun
 from textkiln.evaluation.scoring import Sample, Scorer, Tally, total
 from textkiln.files import read_record, write_record
 from textkiln.models.hardware import compute_dtype, micro_batch_shape
+from textkiln.models.loading import cast_exact_buffers
 from textkiln.objectives import objective_of
 from textkiln.objectives.base import Objective
 from textkiln.store import EXPORT_RECORD
@@ -25,8 +26,13 @@ def load_export(objective: Objective, folder: str, world: World) -> tuple[Any, S
     model = objective.auto_class.from_pretrained(folder, dtype=torch.float32)
     objective.speed_up(model)
     dtype = compute_dtype(performance, world.device, model.config.model_type)
-    model.to(world.device, dtype).eval()
-    return model, micro_batch_shape(performance, model, objective.max_length, world.device, dtype)
+    cast_exact_buffers(model, dtype)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.to(world.device).eval()
+    return model, micro_batch_shape(
+        performance, model, objective.max_length, world.device, dtype, objective.holds_logits
+    )
 
 
 def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:

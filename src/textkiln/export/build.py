@@ -33,10 +33,12 @@ def export_model(run: dict[str, Any], step: int, model: str) -> None:
     resolved = ResolvedRun(**run)
     folder = RunFolder(Path(resolved.folder))
     checkpoint = _sound(folder, step)
-    if resolved.settings.checkpoint.export_best:
-        if not (best := read_record(checkpoint / CHECKPOINT_RECORD)["progress"]["best"]):
+    if metric := resolved.settings.checkpoint.exported_by:
+        best = read_record(checkpoint / CHECKPOINT_RECORD)["progress"]["best"]
+        if not best or best["metric"] != metric:
             raise UserError(
-                f"{resolved.name} was trained to step {step} without checkpoint.keep_best, so none is best."
+                f"{resolved.name} did not keep its best checkpoint by {metric} while it trained to step {step}. "
+                "Restore checkpoint.keep_best, or turn export_best off and name a kept step in milestones."
             )
         step = best["step"]
         checkpoint = _sound(folder, step)

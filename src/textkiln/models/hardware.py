@@ -21,6 +21,8 @@ _MOST_GPU_TOKENS = 2**16
 _ACTIVATION_BYTES = 64
 # Bytes per parameter: master weight, gradient and two moments in fp32, and a 16-bit copy.
 _STATE_BYTES = 18
+# Bytes per logit where the head is not fused: it, its log-probability and their gradients.
+_LOGIT_BYTES = 16
 
 
 def compute_dtype(performance: Performance, device: torch.device, model_type: str = "") -> torch.dtype:
@@ -51,7 +53,13 @@ def should_compile(performance: Performance, device: torch.device) -> bool:
 
 
 def micro_batch_shape(
-    performance: Performance, model: Any, max_length: int, device: torch.device, dtype: torch.dtype, ranks: int = 1
+    performance: Performance,
+    model: Any,
+    max_length: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    holds_logits: bool,
+    ranks: int = 1,
 ) -> Shape:
     multiple = 1 if device.type == "cpu" else 64 if max_length > 128 else 16
     if performance.micro_batch_size:
@@ -60,9 +68,13 @@ def micro_batch_shape(
         return Shape(_CPU_TOKENS, max_length, multiple)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     state = _STATE_BYTES * parameters / (ranks if performance.shard_weights else 1)
-    layers = len(layers_of(model))
+    # ALBERT, for one, has narrow embeddings and runs one layer many times.
+    embeddings, config = model.get_input_embeddings(), model.config
+    width = max(embeddings.embedding_dim, getattr(config, "hidden_size", 0))
+    layers = max(len(layers_of(model)), getattr(config, "num_hidden_layers", 0))
     live_layers = 2 + layers / 16 if performance.activation_checkpointing else layers
-    per_token = _ACTIVATION_BYTES * dtype.itemsize / 2 * live_layers * model.get_input_embeddings().embedding_dim
+    per_token = _ACTIVATION_BYTES * dtype.itemsize / 2 * live_layers * width
+    per_token += _LOGIT_BYTES * embeddings.num_embeddings * holds_logits
     # Two thirds of what is left, less the head's chunks: the rest is for the estimate's error and fragmentation.
     room = (torch.cuda.get_device_properties(device).total_memory - state - 3 * 2**30) * 2 / 3
     return Shape(int(min(_MOST_GPU_TOKENS, max(max_length, room / per_token))), max_length, multiple)

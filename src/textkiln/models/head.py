@@ -80,6 +80,8 @@ class _Fused(torch.autograd.Function):
             torch.mm(d_logits, matrix, out=d_hidden[chunk])
             if d_logits.dtype == torch.float32:
                 d_matrix.addmm_(d_logits.T, hidden[chunk])
+            elif d_logits.dtype == torch.float16 and d_logits.is_cuda:  # no loss scale reaches this sum
+                d_matrix += torch.mm(d_logits.T, hidden[chunk], out_dtype=torch.float32)
             else:
                 d_matrix += d_logits.T @ hidden[chunk]
             if has_bias:

@@ -62,6 +62,13 @@ def load_weights(model: torch.nn.Module, checkpoint: Path) -> None:
             parameter.copy_(saved.get_tensor(name))
 
 
+def cast_exact_buffers(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """An fp32 mask would make 16-bit attention scores fp32. What would round, like rotary frequencies, stays."""
+    for buffer in model.buffers():
+        if buffer.is_floating_point() and torch.equal(buffer.to(dtype).to(buffer.dtype), buffer):
+            buffer.data = buffer.data.to(dtype)
+
+
 def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     """The repeated blocks: the units of compiling and sharding."""
     lists = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)}

@@ -28,6 +28,8 @@ class Objective(ABC):
     """The loss is the sum of these, each divided by its own count over the whole update."""
     needs_token: str | None = None
     """A special token that is added if the tokenizer lacks it."""
+    holds_logits = False
+    """Whether a pass keeps a logit for every token and id. `speed_up` settles it."""
 
     def __init__(self, run: ResolvedRun) -> None:
         self.run, self.max_length = run, run.settings.max_length

@@ -24,14 +24,12 @@ def at_scored(states: Tensor, batch: Batch) -> Tensor:
 class TokenObjective(Objective):
     """Batches have "scored", the flat positions that count, with their "labels" and perhaps "weights"."""
 
-    _fused = False
-
     def speed_up(self, model: Any) -> None:
-        self._fused = ends_in_linear_layer(model)
+        self.holds_logits = not ends_in_linear_layer(model)
 
     def run_model(self, model: Any, batch: Batch, **inputs: Any) -> tuple[HeadInput, Any]:
         """Also gives the model's whole output."""
-        if not self._fused:
+        if self.holds_logits:
             output = model(**inputs)
             return (at_scored(output[0], batch), None, None), output
         with without_output_layer(model) as layer:

@@ -174,7 +174,7 @@ class Resolver:
             }
             identity = {"continue_from": f"{parent.fingerprint}@{step}"}
             return Parent(parent_name, step, True), origin | {"initial_model": parent.initial_model}, identity
-        model = folder.model(step, parent.settings.checkpoint.export_best)
+        model = folder.model(step, parent.settings.checkpoint.exported_by)
         return (
             Parent(parent_name, step, False),
             {"initial_model": str(model)},

@@ -23,7 +23,7 @@ def _folder(run: ResolvedRun) -> RunFolder:
 
 
 def _model(run: ResolvedRun, step: int) -> Path:
-    return _folder(run).model(step, run.settings.checkpoint.export_best)
+    return _folder(run).model(step, run.settings.checkpoint.exported_by)
 
 
 class RunPlanner:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from textkiln.cluster.world import World
 from textkiln.config.run import Performance
 from textkiln.errors import UserError
-from textkiln.models.loading import layers_of
+from textkiln.models.loading import cast_exact_buffers, layers_of
 from textkiln.objectives.base import Batch, Objective
 
 
@@ -40,13 +40,15 @@ class Placed:
         world: World,
     ) -> None:
         self.sharded = performance.shard_weights and world.size > 1
-        objective.speed_up(model)
         if performance.activation_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise UserError(f"{type(model).__name__} has no activation checkpointing. Turn the setting off.")
             model.gradient_checkpointing_enable({"use_reentrant": False})
+        cast_exact_buffers(model, dtype)
         layers = layers_of(model)
         if compiled:
+            # Layers of one class share the limit, and differ by position, mask, shape and mode.
+            torch._dynamo.config.recompile_limit = 64
             objective.head.compile()
             for layer in layers:
                 layer.compile()

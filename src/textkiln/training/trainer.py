@@ -43,9 +43,12 @@ class Trainer:
         model = objective.build_model()
         if checkpoint:
             load_weights(model, checkpoint)
+        objective.speed_up(model)
         dtype = compute_dtype(performance, world.device, model.config.model_type)
         compiled = should_compile(performance, world.device)
-        shape = micro_batch_shape(performance, model, objective.max_length, world.device, dtype, world.size)
+        shape = micro_batch_shape(
+            performance, model, objective.max_length, world.device, dtype, objective.holds_logits, world.size
+        )
         placed = Placed(objective, model, performance, dtype, compiled, world)
         self.updater = Updater(objective, placed, dtype, world)
         if checkpoint:

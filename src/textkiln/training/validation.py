@@ -38,7 +38,7 @@ class Validator:
         tallies = {name: list(self._scorer.score(sample).values()) for name, sample in self._samples.items()}
         self._model.train()
         overall = self._scorer.metrics(tally for corpus in tallies.values() for tally in corpus)
-        if metric := self._metric:
+        if (metric := self._metric) and math.isfinite(overall.get(metric, math.nan)):
             sign = 1 if metric.endswith(_LOWER_IS_BETTER) else -1
             best = progress.best
             if not best or best["metric"] != metric or sign * overall[metric] < sign * best["value"]:
