@@ -165,7 +165,7 @@ def test_a_sweep_over_pretraining_steps_is_plotted(lab):
         "columns": {"text": "text", "label": "label"},
     }
     lab.add_run(
-        "task", recipe="classify", data="five", init_from="bert", sweep={"init_from": ["bert@2", "bert"]}
+        "task", recipe="classify", data="five", init_from="bert", epochs=0.1, sweep={"init_from": ["bert@2", "bert"]}
     ).make()
     assert "Score by pretraining step" in Path("results/report.html").read_text()
     assert state(lab.folder("task_bert-2"))["classifier.weight"].shape == (5, 16)

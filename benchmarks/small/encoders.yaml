@@ -33,11 +33,11 @@ runs:
     <<: *bert
     data: [reviews]
     tokenizer: en
-    steps: 500
-    schedule: {warmup_steps: 50, decay_steps: 500}
+    steps: 400
+    schedule: {warmup_steps: 50, decay_steps: 400}
   sentiment:
     recipe: classify
     data: [reviews]
     epochs: 2
     optimizer: {lr: 1e-3}
-    sweep: {init_from: [bert-en@50, bert-en@500]}
+    sweep: {init_from: [bert-en@50, bert-en@400]}

@@ -18,10 +18,10 @@ runs:
     model: {layers: 1, width: 96, heads: 4, dropout: 0}
     objective: {source_length: 64, target_length: 32}
     batch_size: 16
-    steps: 1000
+    steps: 600
     optimizer: {lr: 1e-2}
     schedule: {warmup_steps: 100}
-    validation: {every_steps: 500, examples: 256}
+    validation: {every_steps: 300, examples: 256}
   e2e:
     recipe: finetune-sweep
     data: [e2e]
@@ -34,6 +34,7 @@ runs:
     generation: {beams: 1, max_length: 40, examples: 24}
     sweep:
       init_from: [openai-community/gpt2, facebook/bart-base, openai-community/openai-gpt, google-bert/bert-base-uncased]
-      steps: [1, 40]     # the first update has rate 0, so one step is the untuned model
+      steps: [1, 20, 40]     # the first update has rate 0, so one step is the untuned model
     sweep_exclude:
-      - {init_from: [openai-community/openai-gpt, google-bert/bert-base-uncased], steps: 1}
+      - {init_from: [openai-community/openai-gpt, google-bert/bert-base-uncased], steps: [1, 40]}
+      - {init_from: [openai-community/gpt2, facebook/bart-base], steps: 20}

@@ -47,12 +47,13 @@ class RunPlanner:
     def _stops(self) -> dict[str, set[int]]:
         """By fingerprint, the steps that anything needs. Runs that differ only in length are trained as one."""
         stops: dict[str, set[int]] = defaultdict(set)
+        # From the configuration, since a child may not be resolved yet when its parent starts to train.
+        starts = [reference(run.continue_from or run.init_from or "") for run in self.project.runs.values()]
         for name in self.project.runs:
             with suppress(Pending, UserError):
-                run, _, parent = self.resolver.resolve(name)
-                stops[run.fingerprint].update(self.milestones(name))
-                if parent:
-                    stops[self.run(parent.name).fingerprint].add(parent.step)
+                run = self.run(name)
+                wanted = {step for parent, step in starts if parent == name and step and run.origin_step < step}
+                stops[run.fingerprint] |= {*self.milestones(name), *wanted}
         return stops
 
     def _orders(self, run: ResolvedRun, resources: Resources) -> dict[str, Any]:
