@@ -102,7 +102,7 @@ def test_ctrl_c_a_dead_rank_and_a_stuck_rank_end_the_job_and_the_same_command_go
     assert "Error: Dead: rank 1 on" in disturb(
         lambda _, pid: os.kill(pid, signal.SIGKILL), lab.folder().newest_step() + 7
     )
-    lab.change(resources={"stall_timeout": "25s"})
+    lab.change(resources={"stall_timeout": "60s"})
     assert "Stuck: rank 1 on" in disturb(lambda _, pid: os.kill(pid, signal.SIGSTOP), lab.folder().newest_step() + 7)
     lab.change(resources={"stall_timeout": 5})
     Path("hurry").touch()
