@@ -28,7 +28,8 @@ def test_rouge_equals_xl_sums_scorer_in_languages_with_spaces(mode):
         assert [scores[name.lower()] for name in MEASURES] == pytest.approx(
             [100 * row[mode][name] for name in MEASURES]
         )
-        if (row["language"], mode) != ("bengali", "stemmed"):  # for which we have no stemmer
+        # We have no Bengali stemmer, and no list of Arabic stop words to leave unstemmed.
+        if mode == "unstemmed" or row["language"] not in ("bengali", "arabic"):
             assert rouge.tokenize(row["prediction"]) == row[mode]["prediction_tokens"]
 
 
