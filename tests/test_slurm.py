@@ -133,9 +133,7 @@ def test_a_node_crash_and_a_killed_rank_cost_only_the_steps_since_the_last_check
     finish_as_if_unbroken(lab, slurm)
     assert [launch["from_step"] for launch in launches(lab)] == [0, 5, 10]
     assert len(slurm.jobs()) == 1
-    assert f"Dead: rank 1 on {victim['host']}" in "".join(
-        path.read_text() for path in Path("results/logs").rglob("*.log")
-    )
+    assert f"Dead: rank 1 on {victim['host']}" in lab.folder().log.read_text()
 
 
 def test_where_requeueing_is_forbidden_new_jobs_go_on(lab, cluster):

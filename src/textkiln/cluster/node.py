@@ -23,8 +23,10 @@ def main() -> None:
     node = (int(os.environ.get("SLURM_NODEID", 0)) - int(sys.argv[1])) % launch.nodes
     try:
         torchrun([f"--node-rank={node}", "--signals-to-handle=SIGQUIT", *sys.argv[2:]])
-    except ChildFailedError:
-        sys.exit(1)  # torchrun has logged the exit code, and the launcher names the rank
+    except ChildFailedError as error:
+        # Slurm now kills the other nodes' ranks, too soon for their last beats to tell who went first.
+        launch.death_file(error.get_first_failure()[0]).touch()
+        sys.exit(1)
 
 
 if __name__ == "__main__":

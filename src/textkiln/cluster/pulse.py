@@ -53,6 +53,9 @@ class Launch:
     def stop_file(self) -> Path:
         return Path(self.folder, "stop")
 
+    def death_file(self, rank: int) -> Path:
+        return Path(self.folder, f"dead-{rank}")
+
     def beat_file(self, rank: int) -> Path:
         return Path(self.folder, f"rank-{rank}.json")
 

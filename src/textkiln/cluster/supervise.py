@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,9 @@ def train(job: Job, orders: dict[str, Any]) -> None:
     _wait_for_writer(folder, launcher)
     before = folder.newest_step()
     ending = launcher.run("textkiln.training.loop", job.orders, folder.log, orders["until"])
+    if ending.message:
+        with suppress(OSError), folder.log.open("a", encoding="utf-8") as file:  # the job's own log ends with a requeue
+            print(ending.message, file=file)
     if ending.kind in ("finished", "refused"):
         return require_finished(ending)
 

@@ -64,6 +64,8 @@ class Watch:
             return Ending("refused", refused[0].message)
         if (first := self.beats.get(0)) and first.ending in ("finished", "stopped"):
             return Ending(first.ending)
+        dead = [rank for rank in self._ranks if self._launch.death_file(rank).exists()]
+        beats.sort(key=lambda beat: beat.rank not in dead)
         # Others fail in turn when one is lost, so the culprit is the one that fell silent first.
         culprit = next((beat for beat in beats if beat.ending in (None, "crashed")), None)
         if culprit and culprit.ending:
