@@ -50,6 +50,11 @@ def reference(text: str) -> tuple[str, int | None]:
     return (name, int(step)) if name and step.replace("_", "").isdigit() else (text, None)
 
 
+def start_of(run: Run) -> tuple[str, int | None]:
+    """The name and step that a run starts from. The name is empty for a run from scratch."""
+    return reference(run.continue_from or run.init_from or "")
+
+
 def load_project(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Project:
     values: dict[str, Any] = {}
     for path in paths:

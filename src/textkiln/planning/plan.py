@@ -7,7 +7,7 @@ from typing import Any
 
 from textkiln import store
 from textkiln.cluster.jobs import Job
-from textkiln.config.project import Project, reference
+from textkiln.config.project import Project, start_of
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
 from textkiln.planning.data import DataPlanner
@@ -88,7 +88,7 @@ class Plan:
 
     def _lineage(self, name: str) -> list[str]:
         run = self.project.runs[name]
-        parent = reference(run.continue_from or run.init_from or "")[0]
+        parent = start_of(run)[0]
         return [*(self._lineage(parent) if parent in self.project.runs else []), name]
 
     def _steps(self, stage: str, only: str | None) -> Iterable[tuple[str, Callable[[], list[Job]]]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from textkiln import store
 from textkiln.cluster.jobs import Job
 from textkiln.config.data import PretrainedTokenizer
-from textkiln.config.project import reference
+from textkiln.config.project import start_of
 from textkiln.config.run import FINGERPRINTED, OVERFLOW_IN_FP16, ResolvedRun, Run
 from textkiln.config.schedule import check_length, unfinished_schedule
 from textkiln.errors import UserError
@@ -36,7 +36,7 @@ class Resolver:
         self.data, self.project, self.ledger = data, data.project, data.ledger
 
     def _parent_name(self, run: Run) -> str | None:
-        name = reference(run.continue_from or run.init_from or "")[0]
+        name = start_of(run)[0]
         return name if name in self.project.runs else None
 
     def _model_type(self, name: str) -> str | None:
@@ -160,7 +160,7 @@ class Resolver:
             fetched = self.data.fetched_model(name, settings.init_from)
             return None, {"initial_model": str(fetched.path)}, {"init_from": fetched.record["digest"]}
         parent = self.resolve(parent_name).run
-        folder, asked = RunFolder(Path(parent.folder)), reference(settings.continue_from or settings.init_from or "")[1]
+        folder, asked = RunFolder(Path(parent.folder)), start_of(settings)[1]
         step = parent.steps if asked is None else asked
         if step <= parent.origin_step or (step > parent.steps and not folder.checkpoint(step).exists()):
             raise UserError(

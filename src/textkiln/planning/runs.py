@@ -8,7 +8,7 @@ from typing import Any
 
 from textkiln import store
 from textkiln.cluster.jobs import Job, training_jobs
-from textkiln.config.project import reference
+from textkiln.config.project import reference, start_of
 from textkiln.config.resources import Resources
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
@@ -48,7 +48,7 @@ class RunPlanner:
         """By fingerprint, the steps that anything needs. Runs that differ only in length are trained as one."""
         stops: dict[str, set[int]] = defaultdict(set)
         # From the configuration, since a child may not be resolved yet when its parent starts to train.
-        starts = [reference(run.continue_from or run.init_from or "") for run in self.project.runs.values()]
+        starts = [start_of(run) for run in self.project.runs.values()]
         for name in self.project.runs:
             with suppress(Pending, UserError):
                 run = self.run(name)
