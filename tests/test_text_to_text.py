@@ -13,8 +13,9 @@ from transformers.optimization import Adafactor
 
 from textkiln.cluster.world import World
 from textkiln.config.generation import Generation
+from textkiln.config.performance import Performance
 from textkiln.config.project import RECIPES
-from textkiln.config.run import Optimizer, Performance, Schedule
+from textkiln.config.run import Optimizer, Schedule
 from textkiln.config.schedule import learning_rate
 from textkiln.config.source import read_yaml
 from textkiln.errors import UserError

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from textkiln.config.base import Count, Minutes, NonNegative, Positive, Settings, Share, Strings, Whole, as_list
 from textkiln.config.generation import Generation, Scoring
 from textkiln.config.objectives import AnyObjective
+from textkiln.config.performance import Performance
 from textkiln.config.resources import Resources
 from textkiln.errors import suggest
 
@@ -99,21 +100,6 @@ class Evaluation(Settings):
     """How many of the model's outputs the report shows."""
     resources: Resources = Resources()
     """Over the run's own, on one node."""
-
-
-class Performance(Settings):
-    """How an update is computed. Only speed, memory, rounding and dropout draws depend on these."""
-
-    micro_batch_size: Count | None = None
-    """Full-length examples per forward pass on one rank; more if they are shorter. By default, estimated."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    compile: bool | None = None
-    """By default on a GPU only."""
-    shard_weights: bool = False
-    activation_checkpointing: bool = False
-    loader_workers: Whole | None = None
-    """Per rank. By default two on a GPU and one on a CPU."""
-    device: Literal["auto", "cpu"] = "auto"
 
 
 def _data(value: Any) -> Any:

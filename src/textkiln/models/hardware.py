@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from textkiln.config.run import OVERFLOW_IN_FP16, Performance
+from textkiln.config.performance import Performance
+from textkiln.config.run import OVERFLOW_IN_FP16
 from textkiln.models.loading import layers_of
 from textkiln.stream.batching import Shape
 

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from textkiln.cluster.world import World
-from textkiln.config.run import Performance
+from textkiln.config.performance import Performance
 from textkiln.errors import UserError
 from textkiln.models.loading import cast_exact_buffers, layers_of
 from textkiln.objectives.base import Batch, Objective
