@@ -116,7 +116,9 @@ class TrainedTokenizer(Settings):
 
 class PretrainedTokenizer(Settings):
     pretrained: str
-    """A Hub name, a Transformers folder, a `tokenizer.json` or a WordPiece `vocab.txt`."""
+    """A Hub name, a Transformers folder, a `tokenizer.json`, a SentencePiece `.model` or a WordPiece `vocab.txt`."""
+    dictionary: str | None = None
+    """A fairseq `dict.txt` whose ids the tokens take. If it is also `pretrained`, the result cannot cut text."""
     lowercase: bool = False
     """This and the next two are for a `vocab.txt`, which does not record them."""
     strip_accents: bool = False

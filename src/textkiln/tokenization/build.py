@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,17 @@ from textkiln.config.data import PretrainedTokenizer, TrainedTokenizer
 from textkiln.errors import UserError
 from textkiln.files import atomic_folder, digest, read_record, write_record
 from textkiln.store import TOKENIZER_RECORD
-from textkiln.tokenization import trainers
+from textkiln.tokenization import foreign, trainers
 from textkiln.tokenization.sample import sample_sentences, sample_to_measure
 from textkiln.tokenization.vocabulary import Vocabulary, describe
 
 log = logging.getLogger(__name__)
 
 _ROLES = ("bos", "eos", "pad", "unk", "mask", "cls", "sep")
+_SINGLE_FILES: dict[str, Callable[[Path], Tokenizer]] = {
+    ".json": lambda path: Tokenizer.from_file(str(path)),
+    ".model": foreign.from_sentencepiece,
+}
 
 
 def train_tokenizer(
@@ -51,13 +56,12 @@ def train_tokenizer(
 def fetch_tokenizer(tokenizer: dict[str, Any], folder: str) -> None:
     settings = PretrainedTokenizer(**tokenizer)
     path = Path(settings.pretrained).expanduser()
+    facts: dict[str, Any] = {}
     try:
-        if path.suffix == ".txt":
-            loaded = _from_vocabulary(path, settings)
-        elif path.suffix == ".json":
-            loaded = _from_description(path)
+        if settings.dictionary:
+            loaded, facts = _with_dictionary(path, settings, Path(settings.dictionary).expanduser())
         else:
-            loaded = transformers.AutoTokenizer.from_pretrained(str(path) if path.exists() else settings.pretrained)
+            loaded = _load(path, settings)
     except UserError:
         raise
     except Exception as error:  # `tokenizers` raises plain exceptions
@@ -66,8 +70,31 @@ def fetch_tokenizer(tokenizer: dict[str, Any], folder: str) -> None:
     if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_ids) + 1:
         raise UserError(f"'{settings.pretrained}' has no tokenizer that the `tokenizers` library can run.")
     with atomic_folder(Path(folder)) as partial:
-        _save(loaded, partial, {})
+        _save(loaded, partial, {}, **facts)
     log.info("Loaded the tokenizer of %s: %s tokens.", settings.pretrained, f"{len(loaded):,}")
+
+
+def _load(path: Path, settings: PretrainedTokenizer) -> Any:
+    if path.suffix == ".txt":
+        return _from_vocabulary(path, settings)
+    if path.suffix in _SINGLE_FILES:
+        return _with_usual_specials(_SINGLE_FILES[path.suffix](path), path)
+    return transformers.AutoTokenizer.from_pretrained(str(path) if path.exists() else settings.pretrained)
+
+
+def _with_dictionary(path: Path, settings: PretrainedTokenizer, dictionary: Path) -> tuple[Any, dict[str, Any]]:
+    """Also gives what its record says of the dictionary."""
+    counts, bare = foreign.read_dictionary(dictionary), path == dictionary
+    if bare:
+        tokenizer = foreign.of_dictionary(list(counts))
+    else:
+        read = _SINGLE_FILES.get(path.suffix)
+        original = read(path) if read else _load(path, settings).backend_tokenizer
+        try:
+            tokenizer = foreign.renumbered(original, counts)
+        except UserError as error:
+            raise UserError(f"{path} does not go with {dictionary}: {error}.") from None
+    return _wrap(tokenizer, trainers.BART_SPECIALS), {"listed": len(counts), "bare": bare}
 
 
 def _from_vocabulary(path: Path, settings: PretrainedTokenizer) -> Any:
@@ -78,8 +105,7 @@ def _from_vocabulary(path: Path, settings: PretrainedTokenizer) -> Any:
     return _wrap(trainers.wordpiece_from(tokens, normalizer, settings.split_digits), trainers.BERT_SPECIALS)
 
 
-def _from_description(path: Path) -> Any:
-    tokenizer = Tokenizer.from_file(str(path))
+def _with_usual_specials(tokenizer: Tokenizer, path: Path) -> Any:
     for specials in (trainers.BERT_SPECIALS, trainers.BART_SPECIALS):
         present = {role: token for role, token in specials.items() if tokenizer.token_to_id(token) is not None}
         if present.keys() & {"sep", "eos"}:
@@ -93,7 +119,7 @@ def _wrap(tokenizer: Tokenizer, specials: dict[str, str]) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_input_names=inputs, **named)
 
 
-def _save(tokenizer: Any, folder: Path, settings: dict[str, Any]) -> None:
+def _save(tokenizer: Any, folder: Path, settings: dict[str, Any], **facts: Any) -> None:
     tokenizer.save_pretrained(folder)
     special = {role: id_ for role in _ROLES if (id_ := getattr(tokenizer, f"{role}_token_id")) is not None}
     probe = tokenizer.backend_tokenizer.encode("a")
@@ -106,4 +132,4 @@ def _save(tokenizer: Any, folder: Path, settings: dict[str, Any]) -> None:
         "suffix": probe.ids[text[-1] + 1 :],
         "settings": settings,
     }
-    write_record(folder / TOKENIZER_RECORD, record)
+    write_record(folder / TOKENIZER_RECORD, record | facts)

@@ -148,16 +148,21 @@ def train_sentencepiece(settings: TrainedTokenizer, normalized: Iterable[str]) -
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
+def sentencepiece_merges(pieces: list[str]) -> list[tuple[str, str]]:
+    """SentencePiece's BPE joins any two neighbours that spell a piece, the earliest piece first."""
+    known = set(pieces)
+    cuts = ((piece[:at], piece[at:]) for piece in pieces for at in range(1, len(piece)))
+    return [(left, right) for left, right in cuts if left in known and right in known]
+
+
 def _sentencepiece(settings: TrainedTokenizer, normalizer: normalizers.Normalizer, sentences: list[str]) -> Tokenizer:
     trained = train_sentencepiece(settings, map(normalizer.normalize_str, sentences))
     pieces = [trained.id_to_piece(id_) for id_ in range(trained.vocab_size())]
     if settings.kind == "unigram":
         model = models.Unigram([(piece, trained.get_score(id_)) for id_, piece in enumerate(pieces)], trained.unk_id())
     else:
-        # SentencePiece joins any two neighbours that spell a piece, the earliest piece first.
         ids = {piece: id_ for id_, piece in enumerate(pieces)}
-        cuts = ((piece[:at], piece[at:]) for piece in pieces[len(BART_SPECIALS) :] for at in range(1, len(piece)))
-        merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+        merges = sentencepiece_merges(pieces[len(BART_SPECIALS) :])
         model = models.BPE(ids, merges, unk_token=BART_SPECIALS["unk"], fuse_unk=True)
     tokenizer = Tokenizer(model)
     tokenizer.normalizer = normalizer

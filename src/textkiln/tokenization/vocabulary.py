@@ -23,6 +23,10 @@ class Vocabulary:
         self.folder = folder
         self.digest: str = record["digest"]
         self.size: int = record["size"]
+        # The ids that another tool's files may hold: those of its dictionary, if it has one.
+        self.listed: int = record.get("listed", self.size)
+        # Whether it has only a dictionary, and cannot cut text.
+        self.is_bare: bool = record.get("bare", False)
         self._special: dict[str, int] = record["special"]
         # The ids that the tokenizer puts before and after a single text.
         self.prefix: list[int] = record["prefix"]
@@ -109,9 +113,14 @@ class Vocabulary:
         return text
 
     @cached_property
+    def tokens(self) -> list[str]:
+        """By id."""
+        return [self._decoder.id_to_token(id_) or "" for id_ in range(self.size)]
+
+    @cached_property
     def word_starts(self) -> np.ndarray:
         """For each id, whether its token begins a word."""
-        tokens = [self._decoder.id_to_token(id_) or "" for id_ in range(self.size)]
+        tokens = self.tokens
         if continuation := self._description["model"].get("continuing_subword_prefix"):
             return np.array([not token.startswith(continuation) for token in tokens])
         starts = np.array([token.startswith(("▁", "Ġ", "Ċ")) for token in tokens])

@@ -1,0 +1,3 @@
+from textkiln.cli import main
+
+main()

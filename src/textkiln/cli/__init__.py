@@ -1,0 +1,31 @@
+"""The `textkiln` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`. Its docstring is its help, and it
+imports what is slow to import within `run`.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from textkiln.cli import convert
+from textkiln.cluster.jobs import start_logging
+from textkiln.errors import UserError
+
+_SUBCOMMANDS = (convert,)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="textkiln", description="Tools around the textkiln workflow.")
+    choices = parser.add_subparsers(title="commands", required=True)
+    for module in _SUBCOMMANDS:
+        text = module.__doc__ or ""
+        choice = choices.add_parser(module.__name__.rpartition(".")[2], help=text.partition("\n")[0], description=text)
+        module.add_arguments(choice)
+        choice.set_defaults(subcommand=module)
+    arguments = parser.parse_args(words)
+    start_logging()
+    try:
+        arguments.subcommand.run(arguments)
+    except (UserError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,108 @@
+"""Settings for what fairseq and Megatron have made: binarised corpora and checkpoints."""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from textkiln.config.base import Positive, Settings, as_list
+from textkiln.config.data import Split
+from textkiln.errors import UserError
+
+BINARISED_FORMATS = ("fairseq", "megatron")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def _entries(files: Any, separator: str | None) -> Any:
+    """A string is divided as the tool divides it, unless it names something as it stands."""
+    if not isinstance(files := as_list(files), list):
+        return files
+    entries: list[str] = []
+    for entry in map(str, files):
+        whole = len(entry) < 256 and (Path(entry).expanduser().is_dir() or Path(f"{entry}.idx").expanduser().exists())
+        entries += [entry] if whole and entry else filter(None, map(str.strip, entry.split(separator)))
+    return entries
+
+
+class Binarised(Settings):
+    """Token ids in the files of `fairseq-preprocess` or Megatron's `preprocess_data.py`, read where they lie."""
+
+    roles: ClassVar[list[str]] = ["text"]
+    language: ClassVar[None] = None
+
+    format: Literal["fairseq", "megatron"]
+    files: dict[str, Positive | None] = Field(min_length=1)
+    """Folders for fairseq; prefixes for Megatron, perhaps with weights. Each may be a glob."""
+    tokenizer: str | None = None
+    """For fairseq: the SentencePiece model or tokenizer.json that cut the text."""
+    vocab: str | None = None
+    """For Megatron: its vocab.txt, or anything else that a tokenizer's `pretrained` takes."""
+    lowercase: bool = False
+    """This and the next are for a vocab.txt. As in Megatron, lower-casing also strips accents."""
+    split_digits: bool = False
+    split: Split | None = None
+    """For Megatron: the shares of documents that are held out at the end of each file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_in_a_script(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "files" not in values:
+            return values
+        is_fairseq = values.get("format") == "fairseq"
+        if not isinstance(entries := _entries(values["files"], ":" if is_fairseq else None), list):
+            return values
+        numbers = [not is_fairseq and bool(_NUMBER.fullmatch(entry)) for entry in entries]
+        if not any(numbers):
+            return values | {"files": dict.fromkeys(entries)}
+        if numbers != [True, False] * (len(entries) // 2):
+            raise ValueError("files: write a weight before every prefix, or before none")
+        weights: dict[str, float] = {}
+        for weight, prefix in zip(entries[::2], entries[1::2], strict=True):
+            weights[prefix] = weights.get(prefix, 0) + float(weight)
+        return values | {"files": weights}
+
+    @model_validator(mode="after")
+    def _keys_of_the_format(self) -> Self:
+        if self.format == "fairseq":
+            if self.vocab:
+                raise ValueError("vocab: each folder's dict.txt is used. Name the tokenizer's file with `tokenizer`")
+            if foreign := self.identity(include={"lowercase", "split_digits", "split"}):
+                raise ValueError(f"{min(foreign)} is only for format: megatron")
+            if any(self.files.values()):
+                raise ValueError("files: fairseq's folders take no weights. Make each a corpus, with its share in data")
+        elif self.tokenizer or not self.vocab:
+            raise ValueError("Megatron's files hold only ids: name their vocab.txt or tokenizer with `vocab`")
+        elif (self.lowercase or self.split_digits) and not self.vocab.endswith(".txt"):
+            raise ValueError("lowercase and split_digits apply to a vocab.txt; other tokenizers bring their own")
+        if any(self.files.values()) and not all(self.files.values()):
+            raise ValueError("files: give every prefix a weight, or none")
+        return self
+
+
+def is_checkpoint(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.suffix == ".pt" or (path / _MEGATRON_TRACKER).exists() or any(path.glob("mp_rank_*"))
+
+
+def checkpoint_file(name: str) -> Path:
+    """The file itself, or the one in Megatron's folder of checkpoints or of one iteration."""
+    path = Path(name).expanduser()
+    if (tracker := path / _MEGATRON_TRACKER).exists():
+        newest = tracker.read_text(encoding="utf-8-sig").strip()
+        path /= f"iter_{int(newest):07d}" if newest.isdecimal() else newest
+    if ranks := sorted(path.glob("mp_rank_*")):
+        path = ranks[0] / "model_optim_rng.pt"
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a checkpoint in it, such as checkpoint_best.pt.")
+    if not path.exists():
+        raise UserError(f"There is no checkpoint '{path}' (looked from {Path.cwd()}).")
+    return path
+
+
+def lacks_tokenizer(name: str) -> bool:
+    """Whether this `init_from` is a checkpoint, or a Transformers folder of a model alone."""
+    path = Path(name).expanduser()
+    has_one = any(any(path.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model"))
+    return is_checkpoint(name) or ((path / "config.json").exists() and not has_one)

@@ -1,0 +1,1 @@
+"""fairseq and Megatron: their checkpoints, data folders and flags, and fairseq as the trainer."""

@@ -1,0 +1,125 @@
+"""Tokenizers from other tools' files: fairseq's dictionaries, and SentencePiece models."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from textkiln.errors import UserError
+from textkiln.tokenization.trainers import BART_SPECIALS, add_specials, sentencepiece_merges
+
+FAIRSEQ_SPECIALS = [BART_SPECIALS[role] for role in ("bos", "pad", "eos", "unk")]
+_MASK = BART_SPECIALS["mask"]
+_LINE = re.compile(r"(.+) (-?\d{1,30})( #fairseq:overwrite)?")
+_FILLER = re.compile(r"madeupword\d+")
+# A dictionary also lists the rare characters that SentencePiece passes on without knowing them.
+_MOST_UNKNOWN = 0.05
+
+
+def read_dictionary(path: Path) -> dict[str, int]:
+    """Each symbol with its count, in the order of their ids, after the four that fairseq leaves out."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").rstrip().split("\n")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is no fairseq dictionary: it is not UTF-8 text.") from None
+    counts = dict.fromkeys(FAIRSEQ_SPECIALS, 0)
+    for number, line in enumerate(lines, 1):
+        if not (match := _LINE.fullmatch(line.rstrip())):
+            raise UserError(
+                f"{path}, line {number}: a fairseq dictionary has lines of `token count`, not {line[:60]!r}."
+            )
+        if match[1] in counts:
+            raise UserError(
+                f"{path}, line {number}: {match[1]!r} already has an id, and a tokenizer can give it only one."
+            )
+        counts[match[1]] = int(match[2])
+    return counts
+
+
+def of_dictionary(symbols: list[str]) -> Tokenizer:
+    """It names the ids, but cannot cut text. As fairseq's denoising task does, it adds <mask> after the last."""
+    ids = {symbol: id_ for id_, symbol in enumerate(dict.fromkeys([*symbols, _MASK]))}
+    tokenizer = Tokenizer(models.WordLevel(ids, BART_SPECIALS["unk"]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if any(symbol.startswith("▁") for symbol in symbols):
+        tokenizer.decoder = decoders.Metaspace()
+    elif any(symbol.startswith("Ġ") for symbol in symbols):
+        tokenizer.decoder = decoders.ByteLevel()
+    add_specials(tokenizer, BART_SPECIALS)
+    return tokenizer
+
+
+def _spelt_out(tokenizer: Tokenizer, counts: dict[str, int]) -> dict[str, int]:
+    """Some dictionaries, such as that of the first BART, list the tokenizer's ids in place of its tokens."""
+    if not all(
+        symbol.isdecimal() or symbol in BART_SPECIALS.values() or _FILLER.fullmatch(symbol) for symbol in counts
+    ):
+        return counts
+    tokens = {str(id_): token for token, id_ in tokenizer.get_vocab().items() if token not in BART_SPECIALS.values()}
+    return {tokens.get(symbol, symbol): count for symbol, count in counts.items()}
+
+
+def renumbered(tokenizer: Tokenizer, counts: dict[str, int]) -> Tokenizer:
+    """With the dictionary's ids. Tokens that the dictionary lacks come after <mask>, since merges pass through them."""
+    old, counts = tokenizer.get_vocab(), _spelt_out(tokenizer, counts)
+    real = {s: max(1, n) for s, n in counts.items() if s not in BART_SPECIALS.values() and not _FILLER.fullmatch(s)}
+    unknown = [symbol for symbol in real if symbol not in old]
+    if sum(real[symbol] for symbol in unknown) > _MOST_UNKNOWN * sum(real.values()):
+        raise UserError(
+            f"it lacks {len(unknown):,} of the dictionary's {len(real):,} tokens, such as {unknown[:3]}, "
+            "so it is not the tokenizer that cut this text"
+        )
+    tokens = list(dict.fromkeys([*counts, _MASK, *sorted(old, key=old.__getitem__)]))
+    ids = {token: id_ for id_, token in enumerate(tokens)}
+    description: dict[str, Any] = json.loads(tokenizer.to_str())
+    model = description["model"]
+    if model["type"] == "Unigram":
+        scores = dict(model["vocab"])
+        lowest = min(scores.values())
+        model |= {"vocab": [[token, scores.get(token, lowest)] for token in tokens], "unk_id": ids["<unk>"]}
+    else:
+        model |= {"vocab": ids, "unk_token": "<unk>"}
+    added = [
+        token | {"id": ids[token["content"]]}
+        for token in description["added_tokens"]
+        if token["content"] not in BART_SPECIALS.values()
+    ]
+    plain = {"added_tokens": added, "post_processor": None, "padding": None, "truncation": None}
+    result = Tokenizer.from_str(json.dumps(description | plain))
+    add_specials(result, BART_SPECIALS)
+    return result
+
+
+def from_sentencepiece(path: Path) -> Tokenizer:
+    """With the model's own ids and normalisation."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+    proto = ModelProto.FromString(path.read_bytes())
+    training, normalizing, kinds = proto.trainer_spec, proto.normalizer_spec, ModelProto.SentencePiece
+    if not proto.pieces:
+        raise UserError(f"{path} is no SentencePiece model.")
+    if training.model_type not in (TrainerSpec.UNIGRAM, TrainerSpec.BPE) or training.treat_whitespace_as_suffix:
+        raise UserError(f"{path}: only SentencePiece's unigram and BPE models, with spaces before words, can be used.")
+    pieces = [(piece.piece, piece.score) for piece in proto.pieces]
+    if training.model_type == TrainerSpec.UNIGRAM:
+        tokenizer = Tokenizer(models.Unigram(pieces, training.unk_id, training.byte_fallback))
+    else:
+        ids = {piece: id_ for id_, (piece, _) in enumerate(pieces)}
+        learnt = sorted((piece for piece in proto.pieces if piece.type == kinds.NORMAL), key=lambda piece: -piece.score)
+        merges = sentencepiece_merges([piece.piece for piece in learnt])
+        unknown = pieces[training.unk_id][0]
+        tokenizer = Tokenizer(
+            models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback)
+        )
+    steps = [normalizers.Precompiled(normalizing.precompiled_charsmap)] if normalizing.precompiled_charsmap else []
+    if normalizing.remove_extra_whitespaces:
+        steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip(left=False, right=True)]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    scheme = "first" if normalizing.add_dummy_prefix else "never"
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=training.split_by_whitespace)
+    tokenizer.decoder = decoders.Sequence([decoders.Metaspace(prepend_scheme=scheme), decoders.ByteFallback()])
+    whole = [piece.piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED]
+    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in whole])
+    return tokenizer
