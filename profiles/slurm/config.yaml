@@ -15,5 +15,8 @@ set-resources:
   train_tokenizer: {mem_mb: 32000, runtime: 240}
   encode_shards: {mem_mb: 4000, runtime: 240}
   index_examples: {mem_mb: 4000, runtime: 120}
+  inspect_files: {mem_mb: 2000, runtime: 120}
+  index_in_place: {mem_mb: 4000, runtime: 240}
+  convert_checkpoint: {mem_mb: 24000, runtime: 60}
   score_text: {mem_mb: 8000, runtime: 240}
   export_model: {mem_mb: 24000, runtime: 60}

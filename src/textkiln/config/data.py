@@ -47,7 +47,7 @@ class Corpus(Settings):
     files: Strings = Field(min_length=1)
     """Paths or globs. `{source}` and `{split}` in them name each file's source (its language) and split."""
     format: Literal["jsonl", "csv", "tsv", "parquet", "lines", "sentences", "aligned"] | None = None
-    """By default, taken from each file's extension."""
+    """By default, taken from each file's extension. With fairseq or megatron, the corpus is a `Binarised`."""
     encoding: str = "utf-8"
     quoting: bool = True
     """Whether double quotes enclose fields in CSV and TSV files."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from textkiln.config.base import Name, Settings
 from textkiln.config.data import Corpus, PretrainedTokenizer, TrainedTokenizer
+from textkiln.config.foreign import BINARISED_FORMATS, Binarised, lacks_tokenizer
 from textkiln.config.resources import Resources, Site
 from textkiln.config.run import Run
 from textkiln.config.schedule import check_length
@@ -22,14 +23,14 @@ _FIXED_IN_A_BRANCH = ("recipe", "tokenizer", "init_from")
 
 
 class _Sections(Settings):
-    corpora: dict[Name, Corpus]
+    corpora: dict[Name, dict[str, Any]]
     tokenizers: dict[Name, dict[str, Any]] = {}
     runs: dict[Name, dict[str, Any]] = {}
 
 
 @dataclass(frozen=True)
 class Project:
-    corpora: dict[str, Corpus]
+    corpora: dict[str, Corpus | Binarised]
     tokenizers: dict[str, TrainedTokenizer | PretrainedTokenizer]
     runs: dict[str, Run]
     """Each run comes after the one that it starts from."""
@@ -62,6 +63,13 @@ def load_project(paths: Sequence[Path], overrides: Mapping[str, Any] | None = No
     source = Source(paths)
     sections = source.validate(_Sections, merge(values, overrides or {}))
 
+    corpora: dict[str, Corpus | Binarised] = {}
+    for name, block in sections.corpora.items():
+        if block.get("format") in BINARISED_FORMATS:
+            corpora[name] = source.validate(Binarised, block, ["corpora", name])
+        else:
+            corpora[name] = source.validate(Corpus, block, ["corpora", name])
+
     tokenizers: dict[str, TrainedTokenizer | PretrainedTokenizer] = {}
     for name, block in sections.tokenizers.items():
         if "pretrained" in block:
@@ -69,10 +77,14 @@ def load_project(paths: Sequence[Path], overrides: Mapping[str, Any] | None = No
             continue
         tokenizers[name] = trained = source.validate(TrainedTokenizer, block, ["tokenizers", name])
         for corpus in trained.corpora:
-            _require(source, ["tokenizers", name, "corpora"], "corpus", corpus, sections.corpora)
+            _require(source, ["tokenizers", name, "corpora"], "corpus", corpus, corpora)
+            if isinstance(corpora[corpus], Binarised):
+                raise source.error(
+                    ["tokenizers", name, "corpora"], f"{corpus} is binarised, so it has no text to learn from."
+                )
 
     site = Source([SITE_FILE]).validate(Site, read_yaml(SITE_FILE)) if SITE_FILE.exists() else Site()
-    return Project(sections.corpora, tokenizers, _RunLoader(source, sections).load(), site)
+    return Project(corpora, tokenizers, _RunLoader(source, sections, corpora).load(), site)
 
 
 def _require(source: Source, keys: list[str], what: str, name: str, defined: Mapping[str, Any]) -> None:
@@ -98,8 +110,8 @@ def _overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 class _RunLoader:
-    def __init__(self, source: Source, sections: _Sections) -> None:
-        self.source, self.sections = source, sections
+    def __init__(self, source: Source, sections: _Sections, corpora: dict[str, Corpus | Binarised]) -> None:
+        self.source, self.sections, self.corpora = source, sections, corpora
         self.written: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self.merged: dict[str, dict[str, Any]] = {}
         self.runs: dict[str, Run] = {}
@@ -151,8 +163,13 @@ class _RunLoader:
 
     def _check(self, keys: list[str], run: Run, own: dict[str, Any]) -> None:
         for name in run.data:
-            _require(self.source, [*keys, "data"], "corpus", name, self.sections.corpora)
-            available = set(self.sections.corpora[name].roles)
+            _require(self.source, [*keys, "data"], "corpus", name, self.corpora)
+            available = set((corpus := self.corpora[name]).roles)
+            if isinstance(corpus, Binarised):
+                if set(run.objective.roles(available)) - available:
+                    raise self.source.error([*keys, "data"], f"{run.recipe} needs labels, and {name} has only tokens.")
+                if any(corpus.files.values()) and run.order != "mixed":
+                    raise self.source.error([*keys, "order"], f"the weights in corpus '{name}' need order: mixed.")
             if missing := set(roles := run.objective.roles(available)) - available:
                 example = ", ".join(f"{role}: COLUMN" for role in roles)
                 message = f"{run.recipe} needs the role {min(missing)}. Give corpus '{name}' columns: {{{example}}}."
@@ -164,11 +181,14 @@ class _RunLoader:
                 raise self.source.error(keys, f"{error}.") from None
         if run.tokenizer is not None:
             _require(self.source, [*keys, "tokenizer"], "tokenizer", run.tokenizer, self.sections.tokenizers)
-        if run.init_from and own.get("tokenizer"):
+        start = run.init_from and reference(run.init_from)[0]
+        brings_tokenizer = start and (start in self.runs or not lacks_tokenizer(start))
+        if brings_tokenizer and own.get("tokenizer"):
             message = f"{run.init_from} brings its own. Remove this key, or train from scratch with `init_from: null`."
             raise self.source.error([*keys, "tokenizer"], message)
-        if not run.init_from and not run.tokenizer:
-            raise self.source.error(keys, "name a tokenizer, or a model to start from with init_from.")
+        if not (brings_tokenizer or run.tokenizer or any(isinstance(self.corpora[c], Binarised) for c in run.data)):
+            other = f"as {start} has none" if start else "or a model to start from with init_from"
+            raise self.source.error(keys, f"name a tokenizer, {other}.")
         if not run.init_from and not run.model.architecture:
             raise self.source.error(keys, f"{run.recipe} fine-tunes a model: name one with init_from.")
         if run.continue_from:

@@ -102,6 +102,7 @@ def _format_of(path: Path, corpus_name: str) -> str:
     if plain.suffix.lower() not in _FORMATS:
         raise UserError(
             f"{path}: its extension does not tell its format. "
-            f"Set corpora.{corpus_name}.format to jsonl, csv, tsv, parquet, lines, sentences or aligned."
+            f"Set corpora.{corpus_name}.format to jsonl, csv, tsv, parquet, lines, sentences or aligned; "
+            "or, for binarised files, to fairseq or megatron."
         )
     return _FORMATS[plain.suffix.lower()]

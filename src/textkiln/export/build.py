@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,10 @@ _SENTENCES_TO_CHECK = 500
 _LOGIT_TOLERANCE = 1e-4
 
 
-def export_model(run: dict[str, Any], step: int, model: str) -> None:
+def export_model(
+    run: dict[str, Any], step: int, model: str, load: Callable[[Objective, Any, Path], None] | None = None
+) -> None:
+    """`load` puts the weights of another trainer's checkpoint into the model."""
     resolved = ResolvedRun(**run)
     folder = RunFolder(Path(resolved.folder))
     checkpoint = _sound(folder, step)
@@ -45,7 +49,10 @@ def export_model(run: dict[str, Any], step: int, model: str) -> None:
 
     objective = objective_of(resolved)
     trained = objective.build_model().eval()
-    load_weights(trained, checkpoint)
+    if load:
+        load(objective, trained, checkpoint)
+    else:
+        load_weights(trained, checkpoint)
     tokenizer = transformers.AutoTokenizer.from_pretrained(resolved.tokenizer)
     if "token_type_ids" not in inspect.signature(trained.forward).parameters:
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
@@ -54,17 +61,20 @@ def export_model(run: dict[str, Any], step: int, model: str) -> None:
     with atomic_folder(Path(model)) as partial:
         objective.before_saving(trained)
         trained.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
+        if not objective.vocabulary.is_bare:
+            tokenizer.save_pretrained(partial)
         checks = {
-            "sentences": check_ids(objective, partial),
+            "sentences": 0 if objective.vocabulary.is_bare else check_ids(objective, partial),
             "logit_difference": check_logits(objective, trained, partial),
         }
         facts = provenance(resolved, step, read_record(checkpoint / CHECKPOINT_RECORD)["progress"]["tokens"], checks)
         write_record(partial / EXPORT_RECORD, facts)
         (partial / "README.md").write_text(model_card(objective, trained, facts), encoding="utf-8")
+    alone = " without a tokenizer, as only a dictionary is known" * objective.vocabulary.is_bare
+    ids = f"the same ids on {checks['sentences']} sentences, and " if checks["sentences"] else ""
     log.info(
-        "Exported step %d of %s. Stock Transformers gives the same ids on %d sentences, and logits within %.1e.",
-        *(step, resolved.name, checks["sentences"], checks["logit_difference"]),
+        "Exported step %d of %s%s. Stock Transformers gives %slogits within %.1e.",
+        *(step, resolved.name, alone, ids, checks["logit_difference"]),
     )
 
 
@@ -91,7 +101,7 @@ def check_ids(objective: Objective, folder: Path) -> int:
     for dataset in objective.run.datasets.values():
         splits = read_record(Path(dataset))["splits"]
         shard = Path(next(shard["path"] for split in SPLITS for shard in splits[split]))
-        if not text_part(shard.name).exists():  # users may delete the text once it is in shards
+        if not text_part(shard.name).exists():  # a binarised corpus has no text, and users may delete ours
             continue
         group = Part(shard.name).group(0)
         for role in group.keys() & TEXT_ROLES:

@@ -23,6 +23,9 @@ def provenance(run: ResolvedRun, step: int, tokens: int, checks: dict[str, float
 def model_card(objective: Objective, model: Any, facts: dict[str, Any]) -> str:
     run, auto_class = objective.run, objective.auto_class.__name__
     own_code = ", trust_remote_code=True" if getattr(model.config, "auto_map", None) else ""
+    tokenizer = f"tokenizer = AutoTokenizer.from_pretrained(folder{own_code})"
+    if objective.vocabulary.is_bare:
+        tokenizer = "# There is no tokenizer: the ids are those of a fairseq dict.txt."
     return f"""---
 library_name: transformers
 tags: [textkiln, {facts["recipe"]}]
@@ -35,9 +38,9 @@ A `{type(model).__name__}` with {model.num_parameters():,} parameters, trained w
 ({facts["tokens"]:,} tokens). Corpora: {", ".join(run.datasets)}.
 
 ```python
-from transformers import {auto_class}, AutoTokenizer
+from transformers import {auto_class}{"" if objective.vocabulary.is_bare else ", AutoTokenizer"}
 
-tokenizer = AutoTokenizer.from_pretrained(folder{own_code})
+{tokenizer}
 model = {auto_class}.from_pretrained(folder{own_code})
 ```
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 from textkiln import store
 from textkiln.cluster.jobs import Job
 from textkiln.config.data import Corpus, PretrainedTokenizer, Split, TrainedTokenizer
+from textkiln.config.foreign import Binarised, checkpoint_file
 from textkiln.config.project import Project
 from textkiln.config.run import Run
+from textkiln.corpus import binarised
 from textkiln.corpus.readers import read_rows
 from textkiln.corpus.sources import RawFile, all_paths, find_files
 from textkiln.errors import UserError
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 MOST_JOBS_PER_STAGE = 64
 _ROWS_TO_PEEK_AT = 20
+_BYTES_TO_INSPECT_PER_JOB = 8 * 1024**3
 
 
 class Stored(NamedTuple):
@@ -51,7 +54,7 @@ def _location(name: str) -> list[Any]:
     path = Path(name).expanduser()
     if path.exists():
         return [_stamp(file) for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()]
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.suffix in (".txt", ".json"):
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.suffix in (".txt", ".json", ".model"):
         raise UserError(f"There is no file or folder '{name}' (looked from {Path.cwd()}).")
     return [name]
 
@@ -68,12 +71,12 @@ class DataPlanner:
         self.project, self.ledger = project, ledger
         # Fixed for the controller's life, so that files that change meanwhile do not change the plan.
         self._files: dict[str, dict[Path, RawFile]] = {}
+        self._binarised: dict[str, tuple[Path, dict[str, Any], PretrainedTokenizer]] = {}
         self._locations: dict[str, list[Any]] = {}
         self._buckets: dict[Hashable, list[list[Any]]] = {}
 
-    def _records(self, name: str) -> dict[Path, RawFile]:
+    def _records(self, name: str, corpus: Corpus) -> dict[Path, RawFile]:
         if name not in self._files:
-            corpus = self.project.corpora[name]
             settings = [STAGE_VERSIONS["corpus"], corpus.identity(exclude={"files"})]
             files = find_files(name, corpus)
             self._files[name] = {
@@ -82,9 +85,47 @@ class DataPlanner:
             }
         return self._files[name]
 
+    def _found(self, name: str, corpus: Binarised) -> tuple[Path, dict[str, Any], PretrainedTokenizer]:
+        """Its manifest, the orders to make that, and its tokenizer."""
+        if name not in self._binarised:
+            method = [STAGE_VERSIONS["corpus"], corpus.format]
+            pairs = [
+                (str(STORE / "files" / f"{digest([method, *map(_stamp, pair.paths)])}.json"), pair)
+                for pair in binarised.find_pairs(name, corpus)
+            ]
+            dictionaries, split = binarised.find_dictionaries(name, corpus), corpus.split and corpus.split.model_dump()
+            manifest = STORE / "corpora" / f"{digest([pairs, list(map(_stamp, dictionaries)), split])}.json"
+            orders: dict[str, Any] = {"name": name, "kind": corpus.format, "pairs": pairs, "split": split}
+            orders |= {"dictionaries": list(map(str, dictionaries)), "manifest": str(manifest)}
+            self._binarised[name] = manifest, orders, binarised.tokenizer_of(name, corpus)
+        return self._binarised[name]
+
+    def _binarised_corpus(self, name: str, corpus: Binarised) -> Stored:
+        manifest, orders, _ = self._found(name, corpus)
+        if not manifest.exists():
+            pairs = dict(orders["pairs"])
+            if manifest not in self._buckets:
+                unread = {
+                    record: pairs[record].paths[0].stat().st_size for record in pairs if not Path(record).exists()
+                }
+                self._buckets[manifest] = buckets(unread, _BYTES_TO_INSPECT_PER_JOB)
+            inspecting = []
+            for index, bucket in enumerate(self._buckets[manifest]):
+                work = {"kind": corpus.format, "prefixes": {record: pairs[record].prefix for record in bucket}}
+                inspecting += self.ledger.want("inspect_files", (manifest, index), name, work)
+            self.ledger.await_file(manifest, "gather_binarised", name, orders, inspecting)
+        return Stored(manifest, read_record(manifest))
+
+    def own_tokenizer(self, name: str) -> Stored | None:
+        """Of a binarised corpus."""
+        corpus = self.project.corpora[name]
+        return self.fetched_tokenizer(name, self._found(name, corpus)[2]) if isinstance(corpus, Binarised) else None
+
     @remembered
     def corpus(self, name: str) -> Stored:
-        corpus, records = self.project.corpora[name], self._records(name)
+        if isinstance(corpus := self.project.corpora[name], Binarised):
+            return self._binarised_corpus(name, corpus)
+        records = self._records(name, corpus)
         manifest = STORE / "corpora" / f"{digest(list(map(str, records)))}.json"
         if not manifest.exists():
             if manifest not in self._buckets:
@@ -130,7 +171,9 @@ class DataPlanner:
     def require_held_out(self, name: str) -> None:
         """A share that was asked for must not come out empty. Files that name their splits may lack some."""
         corpus = self.project.corpora[name]
-        if corpus.split or any(file.split is None for file in self._records(name).values()):
+        if isinstance(corpus, Binarised):
+            return
+        if corpus.split or any(file.split is None for file in self._records(name, corpus).values()):
             for split, share in (corpus.split or Split()).model_dump().items():
                 if share:
                     self._require_split(name, self.corpus(name).record, split)
@@ -171,11 +214,19 @@ class DataPlanner:
 
     def fetched_tokenizer(self, label: str, settings: PretrainedTokenizer) -> Stored:
         identity = [STAGE_VERSIONS["tokenizer"], settings.identity(), self._located(settings.pretrained)]
+        identity += [self._located(settings.dictionary)] if settings.dictionary else []
         folder = STORE / "tokenizers" / digest(identity)
         self.ledger.await_file(
             folder, "fetch_tokenizer", label, {"tokenizer": settings.identity(), "folder": str(folder)}
         )
         return Stored(folder, read_record(folder / TOKENIZER_RECORD))
+
+    def converted_model(self, label: str, name: str, tokenizer: Stored) -> Stored:
+        path = str(checkpoint_file(name))
+        folder = STORE / "pretrained" / digest([self._located(path), tokenizer.record["digest"]])
+        orders = {"checkpoint": path, "tokenizer": str(tokenizer.path), "folder": str(folder)}
+        self.ledger.await_file(folder, "convert_checkpoint", label, orders)
+        return Stored(folder, read_record(folder / store.PRETRAINED_RECORD))
 
     def fetched_model(self, label: str, name: str) -> Stored:
         folder = STORE / "pretrained" / digest(self._located(name))
@@ -185,26 +236,32 @@ class DataPlanner:
     def dataset(self, name: str, tokenizer: Stored, run: Run) -> tuple[Path, list[Job]]:
         """The list of a corpus's examples as a run divides them, and the job that makes it."""
         corpus, ids = self.corpus(name), tokenizer.record["digest"]
-        roles = run.objective.roles(set(self.project.corpora[name].roles))
+        roles = run.objective.roles(set((settings := self.project.corpora[name]).roles))
         layout = run.objective.layout(run.max_length, roles[0])
         versions = [STAGE_VERSIONS["shards"], STAGE_VERSIONS["examples"]]
+        orders: dict[str, Any] = {"name": name, "manifest": str(corpus.path), "tokenizer": str(tokenizer.path)}
+        if own := self.own_tokenizer(name):
+            # By the manifest's name, since the list says where the files lie.
+            path = STORE / "datasets" / f"{digest([versions, corpus.path.name, own.path.name, ids, layout])}.json"
+            orders |= {"own_tokenizer": str(own.path), "layout": layout, "dataset": str(path)}
+            return path, self.ledger.want("index_in_place", path, name, orders, done=path.exists())
+        assert isinstance(settings, Corpus)
+        if tokenizer.record.get("bare"):
+            raise UserError(
+                f"corpora.{name} is text, and a dict.txt alone cannot cut it into tokens. "
+                "Give the binarised corpus its SentencePiece model or tokenizer.json, as `tokenizer`."
+            )
         path = STORE / "datasets" / f"{digest([versions, corpus.record['digests'], ids, roles, layout])}.json"
         if (key := (corpus.path, ids)) not in self._buckets:
             parts = {part["digest"]: part["bytes"] for part in corpus.record["parts"]}
             missing = {part: size for part, size in parts.items() if not store.shard(ids, part).exists()}
-            self._buckets[key] = buckets(missing, self.project.corpora[name].shard_size)
+            self._buckets[key] = buckets(missing, settings.shard_size)
         encoding = []
         for index, bucket in enumerate(self._buckets[key]):
             encoding += self.ledger.want(
                 "encode_shards", (key, index), name, {"tokenizer": str(tokenizer.path), "parts": bucket}
             )
-        orders: dict[str, Any] = {
-            "name": name,
-            "manifest": str(corpus.path),
-            "tokenizer": str(tokenizer.path),
-            "roles": roles,
-        }
-        orders |= {"layout": layout, "dataset": str(path)}
+        orders |= {"roles": roles, "layout": layout, "dataset": str(path)}
         return path, self.ledger.want(
             "index_examples", path, name, orders, encoding, done=path.exists() and not encoding
         )

@@ -20,6 +20,7 @@ STAGES = ("corpus", "tokenizer", "shards", "train", "export", "generate", "evalu
 # The rules after which more can be planned. They are Snakemake checkpoints.
 REPLANNING_RULES = {
     *("gather_corpus", "train_tokenizer", "fetch_tokenizer", "fetch_model", "index_examples"),
+    *("gather_binarised", "index_in_place", "convert_checkpoint"),
     *("train_run", "await_job"),
 }
 _REPORT_STAMP = store.STORE / "report.json"

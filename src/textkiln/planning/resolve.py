@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from textkiln import store
 from textkiln.cluster.jobs import Job
 from textkiln.config.data import PretrainedTokenizer
+from textkiln.config.foreign import is_checkpoint, lacks_tokenizer
 from textkiln.config.project import start_of
 from textkiln.config.run import FINGERPRINTED, OVERFLOW_IN_FP16, ResolvedRun, Run
 from textkiln.config.schedule import check_length, unfinished_schedule
@@ -39,13 +40,18 @@ class Resolver:
         name = start_of(run)[0]
         return name if name in self.project.runs else None
 
+    def _initial_model(self, name: str, init_from: str) -> Stored:
+        if is_checkpoint(init_from):
+            return self.data.converted_model(name, init_from, self.tokenizer(name))
+        return self.data.fetched_model(name, init_from)
+
     def _model_type(self, name: str) -> str | None:
         run = self.project.runs[name]
         if parent := self._parent_name(run):
             return self._model_type(parent)
         if not run.init_from:
             return run.model.architecture
-        config = self.data.fetched_model(name, run.init_from).path / "config.json"
+        config = self._initial_model(name, run.init_from).path / "config.json"
         return str(json.loads(config.read_bytes()).get("model_type"))
 
     @remembered
@@ -53,11 +59,14 @@ class Resolver:
         run = self.project.runs[name]
         if parent := self._parent_name(run):
             return self.tokenizer(parent)
-        if run.init_from:
+        if run.init_from and not lacks_tokenizer(run.init_from):
             self.data.fetched_model(name, run.init_from)  # first, as it explains a wrong name best
             return self.data.fetched_tokenizer(name, PretrainedTokenizer(pretrained=run.init_from))
-        assert run.tokenizer
-        return self.data.tokenizer(run.tokenizer)
+        if run.tokenizer:
+            return self.data.tokenizer(run.tokenizer)
+        # The corpora must agree on their ids. One may have more than a dictionary, and their order must not matter.
+        brought = filter(None, map(self.data.own_tokenizer, run.data))
+        return min(brought, key=lambda stored: (stored.record.get("bare", False), stored.record["digest"]))
 
     @remembered
     def datasets(self, name: str) -> tuple[dict[str, Path], list[Job]]:
@@ -157,7 +166,7 @@ class Resolver:
         if not (parent_name := self._parent_name(settings)):
             if not settings.init_from:
                 return None, {}, {}
-            fetched = self.data.fetched_model(name, settings.init_from)
+            fetched = self._initial_model(name, settings.init_from)
             return None, {"initial_model": str(fetched.path)}, {"init_from": fetched.record["digest"]}
         parent = self.resolve(parent_name).run
         folder, asked = RunFolder(Path(parent.folder)), start_of(settings)[1]

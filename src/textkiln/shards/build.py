@@ -78,20 +78,26 @@ def index_examples(
     if "label" in roles:
         _check_labels(name, splits)
     measures = vocabulary.measure(sample_to_measure(corpus))
+    write_dataset(name, Path(dataset), role, layout["kind"], table_name, splits, notes, measures)
+
+
+def write_dataset(
+    name: str,
+    path: Path,
+    role: str,
+    layout: str,
+    table: str,
+    splits: dict[str, list[dict[str, Any]]],
+    notes: Counter[str],
+    measures: dict[str, float] | None,
+) -> None:
     write_record(
-        Path(dataset),
-        {
-            "role": role,
-            "layout": layout["kind"],
-            "table": table_name,
-            "splits": splits,
-            "notes": notes,
-            "tokenizer": measures,
-        },
+        path, {"role": role, "layout": layout, "table": table, "splits": splits, "notes": notes, "tokenizer": measures}
     )
     examples = ", ".join(f"{sum(shard['examples'] for shard in shards):,} {split}" for split, shards in splits.items())
     remarks = "".join(f"; {note}: {count:,}" for note, count in notes.items())
-    log.info("Examples in %s: %s%s. The tokenizer gives %s.", name, examples, remarks, describe(measures))
+    measured = f" The tokenizer gives {describe(measures)}." if measures else ""
+    log.info("Examples in %s: %s%s.%s", name, examples, remarks, measured)
 
 
 def _check_labels(name: str, splits: dict[str, list[dict[str, Any]]]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from textkiln.config.data import TEXT_ROLES
 from textkiln.files import read_record
+from textkiln.shards.foreign import Foreign
 from textkiln.shards.indexed import Indexed
 
 _OPEN_FILES = 2048
@@ -35,6 +36,20 @@ def _indexed(folder: str, role: str) -> Indexed:
     return Indexed(Path(folder, role))
 
 
+_foreign = lru_cache(_OPEN_FILES)(Foreign)
+
+
+def _row_in_place(shard: dict[str, Any], first: int, end: int, first_item: int, end_item: int, limit: int) -> Row:
+    file = _foreign(shard["prefix"], shard["kind"])
+    starts, documents = file.starts(first_item, end_item) - first, None
+    if shard["layout"] == "packed":
+        documents = np.unique(starts[file.document_starts(first_item, end_item) - first_item])
+        documents = documents[documents >= 0]
+    tokens = file.read(first, end, first_item, end_item).astype(np.int64)
+    # Empty items share their place with the next.
+    return Row({"text": tokens}, np.unique(np.maximum(starts, 0)), limit, document_starts=documents)
+
+
 @lru_cache(_OPEN_FILES)
 def _array(folder: str, name: str) -> np.ndarray:
     return np.asarray(np.load(Path(folder, name), mmap_mode="r"))
@@ -55,8 +70,20 @@ class Examples:
         common = {key: record[key] for key in ("role", "layout", "table")}
         # Absolute, since open files are remembered by path.
         return cls(
-            [shard | common | {"path": str(Path(shard["path"]).absolute())} for shard in record["splits"][split]]
+            [
+                shard | common | {key: str(Path(shard[key]).absolute()) for key in shard.keys() & {"path", "prefix"}}
+                for shard in record["splits"][split]
+            ]
         )
+
+    def by_weight(self, name: str) -> list[tuple[str, "Examples", float]]:
+        """The named parts that have a share of their own, with that share. Only Megatron's prefixes can have one."""
+        if not (total := sum(shard.get("weight") or 0 for shard in self.shards)):
+            return [(name, self, 1)]
+        return [
+            (f"{name}, {shard['prefix']}", Examples([shard]), round(shard["weight"] / total, 12))
+            for shard in self.shards
+        ]
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -82,9 +109,11 @@ class Examples:
     def __getitem__(self, index: int) -> Row:
         owner = int(self.shard_of(index))
         shard = self.shards[owner]
-        folder, main, roles = shard["path"], shard["role"], shard["roles"]
-        entry = _array(folder, shard["table"])[index - self.starts[owner]]
+        entry = _array(shard["path"], shard["table"])[index - self.starts[owner]]
         first, end, first_sentence, end_sentence, document, limit = entry.item()
+        if "prefix" in shard:
+            return _row_in_place(shard, first, end, first_sentence, end_sentence, limit)
+        folder, main, roles = shard["path"], shard["role"], shard["roles"]
         text = _indexed(folder, main)
         tokens = {
             role: _indexed(folder, role).document(document) for role in roles if role in TEXT_ROLES and role != main

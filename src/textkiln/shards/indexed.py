@@ -12,7 +12,7 @@ import numpy as np
 from textkiln.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")
-_MAGIC = b"MMIDIDX\0\0"
+MAGIC = b"MMIDIDX\0\0"
 _TOKEN_TYPES: dict[int, np.dtype] = {4: np.dtype("<i4"), 8: np.dtype("<u2")}
 
 
@@ -41,13 +41,13 @@ class IndexedWriter:
         offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * _TOKEN_TYPES[self._code].itemsize
         documents = np.cumsum(np.concatenate(self._document_sizes), dtype="<i8")
         with Path(f"{self._prefix}.idx").open("wb") as file:
-            file.write(_HEADER.pack(_MAGIC, 1, self._code, len(lengths), len(documents)))
+            file.write(_HEADER.pack(MAGIC, 1, self._code, len(lengths), len(documents)))
             for array in (lengths, offsets, documents):
                 file.write(array.tobytes())
 
 
-def _map(path: Path) -> mmap.mmap | bytes:
-    with path.open("rb") as file:
+def mapped(name: str) -> mmap.mmap | bytes:
+    with (path := Path(name)).open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
 
 
@@ -56,10 +56,10 @@ class Indexed:
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
-        index, data = _map(Path(f"{prefix}.idx")), _map(Path(f"{prefix}.bin"))
+        index, data = mapped(f"{prefix}.idx"), mapped(f"{prefix}.bin")
         magic, version, code, sentences, documents = _HEADER.unpack(index[: _HEADER.size].ljust(_HEADER.size, b"\0"))
         expected = _HEADER.size + 12 * sentences + 8 * documents
-        if (magic, version) != (_MAGIC, 1) or code not in _TOKEN_TYPES or len(index) != expected:
+        if (magic, version) != (MAGIC, 1) or code not in _TOKEN_TYPES or len(index) != expected:
             raise UserError(f"{prefix}.idx is damaged. Delete its folder to have it built again.")
         self._item_size = _TOKEN_TYPES[code].itemsize
         self.lengths = np.frombuffer(index, "<i4", sentences, _HEADER.size)

@@ -1,6 +1,7 @@
 """The ways to divide a shard into examples. Each gives a table with one row per example, and counts worth reporting."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +21,23 @@ EXAMPLE = np.dtype(
 Layout = tuple[np.ndarray, dict[str, int]]
 
 
-def _edges(shard: Indexed) -> tuple[np.ndarray, np.ndarray]:
+class Sentences(NamedTuple):
+    """What a layout needs to know of a stretch of another tool's file."""
+
+    lengths: np.ndarray
+    documents: np.ndarray
+
+
+Shard = Indexed | Sentences
+
+
+def _edges(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
     """The token positions at which sentences and documents begin, each closed by the end of the shard."""
     sentences = np.concatenate([[0], np.cumsum(shard.lengths, dtype=np.int64)])
     return sentences, sentences[shard.documents]
 
 
-def _table(shard: Indexed, first: np.ndarray, end: np.ndarray, limit: np.ndarray | int) -> np.ndarray:
+def _table(shard: Shard, first: np.ndarray, end: np.ndarray, limit: np.ndarray | int) -> np.ndarray:
     sentences, documents = _edges(shard)
     table = np.zeros(len(first), EXAMPLE)
     table["first_token"], table["end_token"], table["limit"] = first, end, limit
@@ -36,7 +47,7 @@ def _table(shard: Indexed, first: np.ndarray, end: np.ndarray, limit: np.ndarray
     return table
 
 
-def blocks(shard: Indexed, tokens: int, cross_documents: bool) -> Layout:
+def blocks(shard: Shard, tokens: int, cross_documents: bool) -> Layout:
     """As many whole sentences as fit. A sentence longer than a block is cut, and goes on in the next."""
     sentences, documents = _edges(shard)
     cuts = [0]
@@ -50,10 +61,10 @@ def blocks(shard: Indexed, tokens: int, cross_documents: bool) -> Layout:
     return table, {"sentences cut across examples": int((shard.lengths > tokens).sum())}
 
 
-def passages(shard: Indexed, tokens: int, short_share: float, least_sentences: int) -> Layout:
+def passages(shard: Shard, tokens: int, short_share: float, least_sentences: int) -> Layout:
     """Megatron's examples: sentences of one document, until they reach a limit. The objective cuts them to it."""
     sentences, _ = _edges(shard)
-    random = np.random.default_rng(len(shard.tokens))
+    random = np.random.default_rng(int(sentences[-1]))
     cuts, limits = [0], []
     for end_of_document in np.unique(shard.documents)[1:].tolist():
         while (first := cuts[-1]) < end_of_document:
@@ -67,7 +78,7 @@ def passages(shard: Indexed, tokens: int, short_share: float, least_sentences: i
     }
 
 
-def rows(shard: Indexed, tokens: int, target_tokens: int | None = None) -> Layout:
+def rows(shard: Shard, tokens: int, target_tokens: int | None = None) -> Layout:
     """One example for each document. The objective cuts it to length."""
     _, documents = _edges(shard)
     first, end = documents[:-1], documents[1:]
@@ -76,18 +87,20 @@ def rows(shard: Indexed, tokens: int, target_tokens: int | None = None) -> Layou
         f"documents over {tokens} tokens, and so cut": int((end - first > tokens).sum()),
     }
     if target_tokens:
+        assert isinstance(shard, Indexed)
         lengths = np.diff(_edges(Indexed(shard.prefix.with_name("target")))[1])
         counts[f"targets over {target_tokens} tokens, and so cut"] = int((lengths > target_tokens).sum())
     return _table(shard, first[end > first], end[end > first], tokens), counts
 
 
-def packed(shard: Indexed, tokens: int) -> Layout:
+def packed(shard: Shard, tokens: int) -> Layout:
     """All documents in a row, cut so that each piece fits with a separator before every document that begins in it."""
-    starts = np.unique(_edges(shard)[1])[:-1]
+    documents = np.unique(_edges(shard)[1])
+    starts, size = documents[:-1], documents[-1]
     separators = starts + np.arange(len(starts))
     # One place is spare for a separator that would end a piece, and so goes with its document into the next.
-    cuts = np.arange(0, len(shard.tokens) + len(starts), tokens - 1)
-    edges = np.unique(np.append(cuts - separators.searchsorted(cuts), len(shard.tokens)))
+    cuts = np.arange(0, size + len(starts), tokens - 1)
+    edges = np.unique(np.append(cuts - separators.searchsorted(cuts), size))
     return _table(shard, edges[:-1], edges[1:], tokens), {}
 
 

@@ -1,0 +1,96 @@
+"""Finding the files of a corpus that fairseq or Megatron has binarised."""
+
+import glob
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from textkiln.config.data import PretrainedTokenizer
+from textkiln.config.foreign import Binarised
+from textkiln.errors import UserError
+
+_DICTIONARY = "dict.txt"
+# fairseq reads train1, train2 and so on along with train.
+_FAIRSEQ_INDEX = re.compile(r"(train|valid|test)\d*\.idx")
+
+
+class Pair(NamedTuple):
+    """A .bin and its .idx."""
+
+    prefix: str
+    split: str | None = None
+    """Megatron's files name none."""
+    weight: float | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(f"{self.prefix}.bin"), Path(f"{self.prefix}.idx")]
+
+
+def _matches(pattern: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+
+
+def _folders(name: str, corpus: Binarised) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for pattern in corpus.files:
+        if not (folders := [path for path in _matches(pattern) if path.is_dir()]):
+            raise UserError(
+                f"corpora.{name}.files: no folder matches '{pattern}' (looked from {Path.cwd()}). "
+                "Name the folders that fairseq-preprocess wrote."
+            )
+        found |= {folder.resolve(): folder for folder in folders}
+    return sorted(found.values())
+
+
+def _fairseq_pairs(name: str, corpus: Binarised) -> list[Pair]:
+    pairs = []
+    for folder in _folders(name, corpus):
+        # By either file, so that a lost one is noticed.
+        names = sorted({f"{path.stem}.idx" for path in folder.iterdir() if path.suffix in (".idx", ".bin")})
+        if not (matches := [match for file in names if (match := _FAIRSEQ_INDEX.fullmatch(file))]):
+            hint = (
+                f" It has {names[0]}: only data from `--only-source` without a language can be used." if names else ""
+            )
+            raise UserError(f"corpora.{name}.files: {folder} has no train.idx, valid.idx or test.idx.{hint}")
+        pairs += [Pair(str(folder / match[0].removesuffix(".idx")), match[1]) for match in matches]
+    return pairs
+
+
+def _megatron_pairs(name: str, corpus: Binarised) -> list[Pair]:
+    pairs = []
+    for pattern, weight in corpus.files.items():
+        stem = re.sub(r"\.(bin|idx)$", "", pattern)
+        if not (indices := _matches(f"{stem}.idx")):
+            near = [str(path.with_suffix("")) for path in (*_matches(f"{stem}*.idx"), *_matches(f"{stem}/*.idx"))]
+            hint = f" Did you mean '{near[0]}'?" if near else ""
+            raise UserError(f"corpora.{name}.files: there is no '{stem}.idx' (looked from {Path.cwd()}).{hint}")
+        pairs += [Pair(str(index).removesuffix(".idx"), weight=weight) for index in indices]
+    return pairs
+
+
+def find_pairs(name: str, corpus: Binarised) -> list[Pair]:
+    pairs = (_fairseq_pairs if corpus.format == "fairseq" else _megatron_pairs)(name, corpus)
+    for path in (path for pair in pairs for path in pair.paths if not path.is_file()):
+        raise UserError(f"{path} is missing: .bin and .idx files come in pairs.")
+    return pairs
+
+
+def find_dictionaries(name: str, corpus: Binarised) -> list[Path]:
+    """fairseq reads only the first folder's, so the others may lack one."""
+    if corpus.format != "fairseq":
+        return []
+    if not (found := [path for folder in _folders(name, corpus) if (path := folder / _DICTIONARY).is_file()]):
+        raise UserError(f"corpora.{name}.files: none of its folders has a {_DICTIONARY}.")
+    return found
+
+
+def tokenizer_of(name: str, corpus: Binarised) -> PretrainedTokenizer:
+    if corpus.vocab:
+        lower = corpus.lowercase
+        return PretrainedTokenizer(
+            pretrained=corpus.vocab, lowercase=lower, strip_accents=lower, split_digits=corpus.split_digits
+        )
+    dictionary = str(find_dictionaries(name, corpus)[0])
+    return PretrainedTokenizer(pretrained=corpus.tokenizer or dictionary, dictionary=dictionary)

@@ -1,0 +1,83 @@
+"""Reading the .bin/.idx files of fairseq and Megatron where they lie. Their layouts are in docs/design.md."""
+
+import bisect
+import struct
+
+import numpy as np
+
+from textkiln.errors import UserError
+from textkiln.shards.indexed import MAGIC, mapped
+
+FAIRSEQ_EOS = 2
+FAIRSEQ_HEADER = struct.Struct("<9sQBQ")
+TOKEN_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_COUNT = struct.Struct("<Q")
+_MOST_ITEMS = 2**31 - 1  # the tables of examples number them with 32 bits
+
+
+class Foreign:
+    """An item is a sentence, or whatever the tool was given as a line.
+
+    fairseq ends each item with </s>, and an item of only that ends a document. Positions and lengths here leave those
+    tokens out, so that examples are the same as from our own shards.
+    """
+
+    def __init__(self, prefix: str, kind: str) -> None:
+        """Only checks what takes the same time at any size."""
+        self.prefix, self.end_marks = prefix, int(kind == "fairseq")
+        index, data = mapped(f"{prefix}.idx"), mapped(f"{prefix}.bin")
+        if index[:6] == b"TNTIDX":
+            raise UserError(f"{prefix}.idx has the old `lazy` or `cached` layout. Binarise with the `mmap` one.")
+        head = index[: FAIRSEQ_HEADER.size + _COUNT.size].ljust(FAIRSEQ_HEADER.size + _COUNT.size, b"\0")
+        magic, version, code, items = FAIRSEQ_HEADER.unpack_from(head)
+        (documents,) = _COUNT.unpack_from(head, FAIRSEQ_HEADER.size)
+        if (magic, version) != (MAGIC, 1):
+            raise UserError(f"{prefix}.idx is no index of fairseq or Megatron: it begins with {magic!r}.")
+        sizes = {"fairseq": FAIRSEQ_HEADER.size + 12 * items, "megatron": len(head) + 12 * items + 8 * documents}
+        if len(index) != sizes[kind]:
+            if other := next((name for name, size in sizes.items() if size == len(index)), None):
+                raise UserError(f"{prefix}.idx has {other}'s layout, not {kind}'s. Set `format: {other}`.")
+            raise UserError(
+                f"{prefix}.idx is cut short or damaged: it has {len(index):,} bytes, and its header asks for "
+                f"{sizes[kind]:,}."
+            )
+        if code not in TOKEN_TYPES:
+            raise UserError(f"{prefix}.idx gives the token type {code}, which is no type of integer.")
+        if items > _MOST_ITEMS:
+            raise UserError(f"{prefix}.idx has more than {_MOST_ITEMS:,} items. Binarise the text in several parts.")
+
+        start = FAIRSEQ_HEADER.size if self.end_marks else len(head)
+        self.item_size = np.dtype(TOKEN_TYPES[code]).itemsize
+        self.stored_lengths = np.frombuffer(index, "<i4", items, start)
+        self.offsets = np.frombuffer(index, "<i8", items, start + 4 * items)
+        # Megatron's: the first item of each document, and then the number of items.
+        self.documents = np.frombuffer(index, "<i8", 0 if self.end_marks else documents, start + 12 * items)
+        expected = int(self.offsets[-1]) + int(self.stored_lengths[-1]) * self.item_size if items else 0
+        if len(data) != expected or expected % self.item_size:
+            fault = "is truncated" if len(data) < expected else "does not go with its index"
+            raise UserError(f"{prefix}.bin {fault}: it has {len(data):,} bytes, and the index asks for {expected:,}.")
+        self.stored = np.frombuffer(data, TOKEN_TYPES[code])
+
+    def __len__(self) -> int:
+        return len(self.stored_lengths)
+
+    def lengths(self, first: int, end: int) -> np.ndarray:
+        return self.stored_lengths[first:end] - self.end_marks
+
+    def starts(self, first: int, end: int) -> np.ndarray:
+        return self.offsets[first:end] // self.item_size - self.end_marks * np.arange(first, end)
+
+    def document_starts(self, first: int, end: int) -> np.ndarray:
+        """The items in a range with which a document begins."""
+        if not self.end_marks:  # the array is unaligned, so searchsorted would copy it
+            return self.documents[bisect.bisect_left(self.documents, first) : bisect.bisect_left(self.documents, end)]
+        before = self.lengths(first - 1, end - 1) if first else np.append(0, self.lengths(0, end - 1))
+        return first + np.flatnonzero(before == 0)
+
+    def read(self, first_token: int, end_token: int, first: int, end: int) -> np.ndarray:
+        """A range of tokens that begins in item `first` and ends in the item before `end`."""
+        if not self.end_marks:
+            return self.stored[first_token:end_token]
+        begin = first_token + first
+        ends = self.offsets[first + 1 : end] // self.item_size - 1
+        return np.delete(self.stored[begin : end_token + end - 1], ends - begin)

@@ -1,0 +1,146 @@
+"""The corpus stage for binarised files: each is checked and hashed once, and the findings become a manifest."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from textkiln.config.data import SPLITS, Split
+from textkiln.corpus.binarised import Pair
+from textkiln.errors import UserError
+from textkiln.files import digest, file_sha256, read_record, write_record
+from textkiln.shards.foreign import FAIRSEQ_EOS, Foreign
+from textkiln.tokenization.foreign import read_dictionary
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 2**20
+
+
+def inspect_files(kind: str, prefixes: dict[str, str]) -> None:
+    """`prefixes` maps the path of each record to its files. Those that an earlier attempt finished are skipped."""
+    for record, prefix in prefixes.items():
+        if not Path(record).exists():
+            write_record(Path(record), found := inspect(Foreign(prefix, kind)))
+            log.info("%s: %s tokens, with ids up to %d.", prefix, f"{found['tokens']:,}", found["largest_id"])
+
+
+def inspect(file: Foreign) -> dict[str, Any]:
+    _check_index(file)
+    checksum, largest, documents = hashlib.sha256(), 0, max(0, len(file.documents) - 1)
+    for first in range(0, len(file), _AT_ONCE):
+        end = min(first + _AT_ONCE, len(file))
+        ends = file.offsets[first:end] // file.item_size + file.stored_lengths[first:end]
+        for start in range(int(file.offsets[first]) // file.item_size, int(ends[-1]), _AT_ONCE):
+            tokens = file.stored[start : min(start + _AT_ONCE, int(ends[-1]))]
+            checksum.update(tokens.data)
+            largest = max(largest, int(tokens.max()))
+            if tokens.min() < 0:
+                raise UserError(f"{file.prefix}.bin holds the negative id {tokens.min()}.")
+            low, high = ends.searchsorted([start, start + len(tokens)], "right")
+            if file.end_marks and len(open_ := np.flatnonzero(tokens[ends[low:high] - 1 - start] != FAIRSEQ_EOS)):
+                raise UserError(
+                    f"{file.prefix}.bin: item {first + low + open_[0]:,} does not end in </s>, as all that "
+                    "fairseq-preprocess writes do. Does the file go with its index?"
+                )
+        if file.end_marks:
+            documents += int(np.count_nonzero(file.stored_lengths[file.document_starts(first, end)] > 1))
+    return {
+        "sha256": [checksum.hexdigest(), file_sha256(Path(f"{file.prefix}.idx"))],
+        "items": len(file),
+        "documents": documents,
+        "tokens": len(file.stored) - file.end_marks * len(file),
+        "largest_id": largest,
+    }
+
+
+def _check_index(file: Foreign) -> None:
+    position = 0
+    for first in range(0, len(file), _AT_ONCE):
+        lengths = file.stored_lengths[first : first + _AT_ONCE].astype(np.int64)
+        ends = position + np.cumsum(lengths) * file.item_size
+        wrong = (lengths < file.end_marks) | (file.offsets[first : first + _AT_ONCE] != ends - lengths * file.item_size)
+        if wrong.any():
+            raise UserError(
+                f"{file.prefix}.idx is damaged: item {first + wrong.argmax():,} has a wrong length or place."
+            )
+        position = int(ends[-1])
+    if not file.end_marks:
+        edges = file.documents
+        in_order = all((np.diff(edges[at : at + _AT_ONCE + 1]) >= 0).all() for at in range(0, len(edges), _AT_ONCE))
+        if not len(edges) or edges[0] or edges[-1] != len(file) or not in_order:
+            raise UserError(f"{file.prefix}.idx is damaged: its documents do not run from its first item to its last.")
+
+
+def _check_dictionaries(paths: list[str]) -> None:
+    """Their counts may differ."""
+    first = list(read_dictionary(Path(paths[0])))
+    for path in paths[1:]:
+        if (other := list(read_dictionary(Path(path)))) != first:
+            id_ = next((id_ for id_, (a, b) in enumerate(zip(first, other, strict=False)) if a != b), None)
+            detail = (
+                f"id {id_} is {first[id_]!r} and {other[id_]!r}" if id_ else f"{len(first)} and {len(other)} tokens"
+            )
+            raise UserError(
+                f"The dictionaries {paths[0]} and {path} differ ({detail}), so their ids do not mean the same. "
+                "Binarise all folders with one --srcdict."
+            )
+
+
+def _megatron_edges(documents: int, split: Split) -> list[int]:
+    """The first document of each split, and the end. They are rounded as Megatron rounds them."""
+    sizes = [round(share * documents) for share in (split.valid, split.test)]
+    return [0, max(0, documents - sum(sizes)), documents - sizes[1], documents]
+
+
+def _parts(pair: Pair, record: dict[str, Any], split: Split) -> list[dict[str, Any]]:
+    """The ranges of a file's items that belong to each split."""
+    common = {"prefix": pair.prefix, "weight": pair.weight, "largest_id": record["largest_id"]}
+    if pair.split:
+        ranges = {pair.split: ([0, record["items"]], record["documents"])}
+    else:
+        firsts, edges = Foreign(pair.prefix, "megatron").documents, _megatron_edges(record["documents"], split)
+        ranges = {
+            name: (firsts[[first, end]].tolist(), end - first)
+            for name, first, end in zip(SPLITS, edges, edges[1:], strict=False)
+        }
+    return [
+        common | {"digest": digest([record["sha256"], items]), "split": name, "items": items, "documents": documents}
+        for name, (items, documents) in ranges.items()
+        if documents
+    ]
+
+
+def gather(
+    name: str, kind: str, pairs: list[tuple[str, list[Any]]], dictionaries: list[str], split: Any, manifest: str
+) -> None:
+    """`pairs` has the path of each record with its files."""
+    if dictionaries:
+        _check_dictionaries(dictionaries)
+    files = [(Pair(*pair), read_record(Path(record))) for record, pair in pairs]
+    # Folders often hold copies of one validation set, and scripts list folders twice. Each counts once.
+    copies: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    for pair, record in files:
+        for part in _parts(pair, record, Split(**split or {})):
+            copies[part["digest"], part["split"]].append(part)
+    total = sum(pair.weight or 0 for pair, _ in files)
+    parts: list[dict[str, Any]] = [
+        same[0] | {"weight": round(sum(part["weight"] for part in same) / total, 12) if total else None}
+        for _, same in sorted(copies.items())
+    ]
+    by_split = {split: [part for part in parts if part["split"] == split] for split in SPLITS}
+    digests = {split: digest([[part["digest"], part["weight"]] for part in by_split[split]]) for split in SPLITS}
+    documents = {split: sum(part["documents"] for part in by_split[split]) for split in SPLITS}
+    read, kept = sum(record["documents"] for _, record in files), sum(documents.values())
+    counts = {"read": read, "kept": kept, "dropped": {"in a copy of another file": read - kept} if read > kept else {}}
+    listed = [{"path": pair.prefix, **record} for pair, record in files]
+    write_record(
+        Path(manifest),
+        {"kind": kind, "digests": digests, **counts, "documents": documents, "parts": parts, "files": listed},
+    )
+    splits = ", ".join(f"{count:,} {split}" for split, count in documents.items())
+    repeated = f" {read - kept:,} more lie in copies of other files, and are left out." * (read > kept)
+    log.info("Corpus %s is sound, and is read where it lies. Documents: %s.%s", name, splits, repeated)
