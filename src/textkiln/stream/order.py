@@ -27,8 +27,13 @@ class Order:
         settings = run.settings
         corpora = {name: Examples.of(dataset, "train") for name, dataset in run.datasets.items()}
         if settings.order != "by-source":
-            weights = [settings.data[name] or len(corpus) for name, corpus in corpora.items()]
-            return cls(corpora, weights, settings.order, settings.seed)
+            parts = [
+                (label, part, share * (settings.data[name] or len(corpus)))
+                for name, corpus in corpora.items()
+                for label, part, share in corpus.by_weight(name)
+            ]
+            streams = {label: part for label, part, _ in parts}
+            return cls(streams, [weight for *_, weight in parts], settings.order, settings.seed)
         shards = defaultdict(list)
         for name, corpus in corpora.items():
             for shard in corpus.shards:
