@@ -24,6 +24,7 @@ from textkiln.shards.layouts import EXAMPLE
 from textkiln.stream.batching import Shape
 from textkiln.stream.order import Order
 from textkiln.training.loader import Updates
+from textkiln.training.memory import Room
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARDS, EXAMPLES, SENTENCES_EACH, SENTENCE = 11, 2_680_000, 4, 128
@@ -83,7 +84,7 @@ def main() -> None:
         run = full_size_run()
         for step in (1, 400_001):
             began = time.perf_counter()
-            update = Updates(objective_of(run), Order.of(run), Shape(64 * 512, 512, 64), rank=17, ranks=64)[step]
+            update = Updates(objective_of(run), Order.of(run), Room(Shape(64 * 512, 512, 16)), rank=17, ranks=64)[step]
             seconds, examples = time.perf_counter() - began, sum(len(batch["input_ids"]) for batch in update["batches"])
             print(f"step {step:,}: {examples} examples from position {run.first_example(step):,} in {seconds:.2f} s")
 

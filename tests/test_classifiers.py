@@ -22,6 +22,7 @@ from textkiln.objectives.classification import classification_metrics, ordered_c
 from textkiln.stream.batching import Shape
 from textkiln.stream.order import Order
 from textkiln.training.loader import Updates
+from textkiln.training.memory import Room
 
 MODEL = Path("results/runs/tiny/model")
 
@@ -90,7 +91,7 @@ def test_the_cosine_schedule_has_its_floors():
 @pytest.mark.parametrize("time_steps", [0, 4])
 def test_times_are_stratified_over_all_ranks(lab, time_steps):
     run = lab.add_run(recipe="diffusion-classifier", batch_size=40, objective={"time_steps": time_steps}).resolve()
-    parts = [Updates(objective_of(run), Order.of(run), Shape(100, 32), rank, 3)[2] for rank in range(3)]
+    parts = [Updates(objective_of(run), Order.of(run), Room(Shape(100, 32)), rank, 3)[2] for rank in range(3)]
     sigma = np.concatenate([batch["sigma"] for part in parts for batch in part["batches"]]).astype(float)
     times = np.sort(-np.expm1(-sigma) / 0.999)
     if time_steps:

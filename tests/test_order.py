@@ -74,7 +74,7 @@ def test_ranks_share_an_update_evenly(ranks):
 
 
 def test_micro_batches_fit_their_budget_with_little_padding():
-    lengths, shape = np.random.default_rng(0).integers(5, 513, 500), Shape(8192, 512, 16)
+    lengths, shape = np.random.default_rng(0).integers(5, 513, 500), Shape(8192, 512, 16, pass_cost=256)
     groups = shape.cut(lengths.tolist())
     padded = [len(group) * shape.padded(lengths[group].max()) for group in groups]
     assert sorted(itertools.chain(*groups)) == list(range(500))

@@ -14,6 +14,7 @@ from textkiln.planning.data import MOST_JOBS_PER_STAGE, buckets
 from textkiln.stream.batching import Shape
 from textkiln.stream.order import Order
 from textkiln.training.loader import Updates
+from textkiln.training.memory import Room
 
 MODEL_JOBS = ["train_run", "export_model", "evaluate_model"]
 
@@ -158,7 +159,7 @@ def test_a_branch_can_skip_steps_change_data_and_cool_down(lab):
 
     def source(name, step):
         run = lab.resolve(name)
-        return Updates(objective_of(run), Order.of(run), Shape(10**6, 32))[step]["batches"][0]["source"].tolist()
+        return Updates(objective_of(run), Order.of(run), Room(Shape(10**6, 32)))[step]["batches"][0]["source"].tolist()
 
     assert [source("skips", step) for step in (3, 4, 5)] == [source("tiny", step) for step in (3, 6, 7)]
     cooled = metrics(lab.folder("cools"))

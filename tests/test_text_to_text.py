@@ -13,7 +13,6 @@ from transformers.optimization import Adafactor
 
 from textkiln.cluster.world import World
 from textkiln.config.generation import Generation
-from textkiln.config.performance import Performance
 from textkiln.config.project import RECIPES
 from textkiln.config.run import Optimizer, Schedule
 from textkiln.config.schedule import learning_rate
@@ -30,7 +29,8 @@ from textkiln.objectives.base import to_device
 from textkiln.stream.batching import Shape
 from textkiln.stream.order import Order
 from textkiln.training.optimizers import build_optimizer, prepare_step
-from textkiln.training.parallel import Placed
+from textkiln.training.parallel import Losses
+from textkiln.training.replicated import Replicated
 
 MODEL = Path("results/runs/tiny/model")
 PREDICTIONS = Path("results/runs/tiny/predictions.jsonl")
@@ -195,10 +195,11 @@ def test_the_mt5_schedule_and_adafactor_are_the_recipes(lab):
 
     objective, ours, _ = prepared(lab, recipe="mt5-xlsum")
     theirs, settings = copy.deepcopy(ours), Optimizer(kind="adafactor", lr=0.01, weight_decay=0.1)
-    optimizer = build_optimizer(settings, Placed(objective, ours, Performance(), torch.float32, False, World()))
+    placed = Replicated(Losses(objective, ours), torch.float32, World())
+    optimizer = build_optimizer(settings, placed)
     stock = Adafactor(theirs.parameters(), 0.01, weight_decay=0.1, scale_parameter=False, relative_step=False)
     for step in range(1, 5):
-        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        for mine, other in zip(placed.parameters.values(), theirs.parameters(), strict=True):
             mine.grad = other.grad = torch.randn_like(mine) * step**3
         prepare_step(optimizer, settings, step, 0.01)
         optimizer.step()

@@ -44,9 +44,9 @@ def gradient(run, world):
     update = trainer.updates[1]
     mine = [sum(batch["counts"][term] for batch in update["batches"]) for term in trainer.objective.terms]
     everyone = world.gather([len(update["batches"]), *mine])
-    _, norm = trainer.updater.accumulate(1, update, everyone[:, 1:].sum(0).tolist(), int(everyone[:, 0].max()))
+    *_, norm = trainer.updater.accumulate(1, update, everyone[:, 1:].sum(0).tolist(), int(everyone[:, 0].max()))
     placed = trainer.updater.placed
-    named = {name: placed.whole(p.grad).cpu() for name, p in placed.parameters.items() if p.grad is not None}
+    named = {name: placed.whole(p.grad).cpu().clone() for name, p in placed.parameters.items() if p.grad is not None}
     return named | {"norm": norm.cpu()}
 
 

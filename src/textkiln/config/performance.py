@@ -1,8 +1,10 @@
 """The settings that decide how fast a run trains, and not what it learns."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from textkiln.config.base import Count, Settings, Whole
+from pydantic import model_validator
+
+from textkiln.config.base import Count, Positive, Settings, Whole
 
 
 class Performance(Settings):
@@ -13,8 +15,20 @@ class Performance(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool | None = None
     """By default on a GPU only."""
+    cuda_graphs: bool = True
+    """Replay passes that are too small to keep a GPU busy."""
     shard_weights: bool = False
     activation_checkpointing: bool = False
     loader_workers: Whole | None = None
     """Per rank. By default two on a GPU and one on a CPU."""
     device: Literal["auto", "cpu"] = "auto"
+    peak_tflops: Positive | None = None
+    """Of one rank's hardware, for `mfu`. By default, that of a known card."""
+    profile_steps: tuple[Count, Count] | None = None
+    """The first and last step of a profiler trace."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.profile_steps and self.profile_steps[0] > self.profile_steps[1]:
+            raise ValueError("profile_steps is [first, last]")
+        return self

@@ -31,7 +31,7 @@ def load_export(objective: Objective, folder: str, world: World) -> tuple[Any, S
         parameter.data = parameter.data.to(dtype)
     model.to(world.device).eval()
     return model, micro_batch_shape(
-        performance, model, objective.max_length, world.device, dtype, objective.holds_logits
+        performance, model, objective.max_length, world.device, dtype, objective.holds_logits, objective.packs
     )
 
 

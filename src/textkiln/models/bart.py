@@ -1,15 +1,15 @@
-"""Building BART, and running its layers without the mask checks that make the host wait for the GPU.
-
-Shapes: B rows, S source length, T target length, D width.
-"""
+"""Building BART, and running its layers on packed rows."""
 
 from typing import Any
 
 import transformers
 from torch import Tensor
 from torch.nn import functional
+from transformers.models.bart.modeling_bart import BartDecoderLayer, BartEncoderLayer
 
 from textkiln.config.run import Model
+from textkiln.models.attention import attend, project
+from textkiln.models.packed import Packed, draw_keys, dropout
 from textkiln.tokenization.vocabulary import Vocabulary
 
 
@@ -39,23 +39,54 @@ def build(sizes: Model, vocabulary: Vocabulary, max_length: int) -> Any:
     return model
 
 
-def _embed(stack: Any, ids: Tensor) -> Tensor:
-    positions = stack.embed_positions.weight[stack.embed_positions.offset :][: ids.shape[1]]
-    hidden = stack.layernorm_embedding(stack.embed_tokens(ids) + positions)
-    return functional.dropout(hidden, stack.dropout, stack.training)
+def _attend_to_self(layer: Any, hidden: Tensor, rows: Packed, keys: Tensor, causal: bool) -> Tensor:
+    attention = layer.self_attn
+    parts = project(hidden, attention.num_heads, attention.q_proj, attention.k_proj, attention.v_proj)
+    mixed = attention.out_proj(attend(parts, rows, attention.dropout * layer.training, keys[0], causal))
+    return layer.self_attn_layer_norm(hidden + dropout(mixed, layer.dropout * layer.training, rows, keys[1]))
 
 
-def decode(model: Any, source: Tensor, real: Tensor | None, inputs: Tensor) -> Tensor:
-    """`source` and `real` are [B, S], `inputs` [B, T]; gives [B, T, D].
+def _feed_forward(layer: Any, hidden: Tensor, rows: Packed, keys: Tensor) -> Tensor:
+    inner = dropout(layer.activation_fn(layer.fc1(hidden)), layer.activation_dropout * layer.training, rows, keys[2])
+    return layer.final_layer_norm(hidden + dropout(layer.fc2(inner), layer.dropout * layer.training, rows, keys[3]))
 
-    The decoder needs no mask: its padding comes last, where causal attention does not look.
-    """
-    encoder, decoder = model.model.encoder, model.model.decoder
-    mask = None if real is None else real[:, None, None, :]
-    memory = _embed(encoder, source)
-    for layer in encoder.layers:
-        memory = layer(memory, mask)
-    hidden = _embed(decoder, inputs)
-    for layer in decoder.layers:
-        hidden = layer(hidden, None, memory, encoder_attention_mask=mask, use_cache=False)
+
+class _EncoderLayer(BartEncoderLayer):
+    """Generation still calls it the stock way."""
+
+    def forward(self, hidden: Tensor, *stock: Any, rows: Packed | None = None, keys: Any = None, **named: Any) -> Any:
+        if rows is None:
+            return super().forward(hidden, *stock, **named)
+        return _feed_forward(self, _attend_to_self(self, hidden, rows, keys, causal=False), rows, keys)
+
+
+class _DecoderLayer(BartDecoderLayer):
+    def forward(self, hidden: Tensor, *stock: Any, rows: Packed | None = None, keys: Any = None, **named: Any) -> Any:
+        if rows is None:
+            return super().forward(hidden, *stock, **named)
+        (memory, source), attention = stock, self.encoder_attn
+        hidden = _attend_to_self(self, hidden, rows, keys, causal=True)
+        queries = attention.q_proj(hidden).unflatten(1, (1, attention.num_heads, -1))
+        read = project(memory, attention.num_heads, attention.k_proj, attention.v_proj)
+        mixed = attend(queries, rows, attention.dropout * self.training, keys[4], memory=read, memory_rows=source)
+        mixed = dropout(attention.out_proj(mixed), self.dropout * self.training, rows, keys[5])
+        return _feed_forward(self, self.encoder_attn_layer_norm(hidden + mixed), rows, keys)
+
+
+def accept_packed_rows(model: Any) -> None:
+    for stack, kind in ((model.model.encoder, _EncoderLayer), (model.model.decoder, _DecoderLayer)):
+        for layer in stack.layers:
+            layer.__class__ = kind
+
+
+def run_stack(stack: Any, ids: Tensor, rows: Packed, *memory: Tensor | Packed) -> Tensor:
+    """The packed states of padded ids. The decoder's `memory` is the encoder's states and rows."""
+    layer_keys = draw_keys(
+        ids.device, len(stack.layers), 6, max(stack.config.d_model, stack.layers[0].fc1.out_features)
+    )
+    positions = functional.embedding(rows.positions + stack.embed_positions.offset, stack.embed_positions.weight)
+    hidden = stack.layernorm_embedding(stack.embed_tokens(rows.take(ids)) + positions)
+    hidden = functional.dropout(hidden, stack.dropout, stack.training)
+    for layer, keys in zip(stack.layers, layer_keys, strict=True):
+        hidden = layer(hidden, *memory, rows=rows, keys=keys)
     return hidden

@@ -1,4 +1,4 @@
-"""Building Megatron's pre-LN BERT, and giving Transformers' class for it the fused attention that it lacks."""
+"""Building Megatron's pre-LN BERT, and running its layers on packed rows."""
 
 import math
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.nn import functional
+from transformers.models.megatron_bert.modeling_megatron_bert import MegatronBertLayer
 
 from textkiln.config.run import Model
+from textkiln.models.attention import attend, project
+from textkiln.models.packed import Packed, draw_keys, dropout
 from textkiln.tokenization.vocabulary import Vocabulary
 
 
@@ -35,31 +37,30 @@ def build(sizes: Model, vocabulary: Vocabulary, max_length: int) -> Any:
     return model
 
 
-class _FusedAttention(torch.nn.Module):
-    """Takes over the projections of a MegatronBertSelfAttention, under the same names."""
-
-    def __init__(self, plain: Any) -> None:
-        super().__init__()
-        self.query, self.key, self.value = plain.query, plain.key, plain.value
-        self.heads, self.dropout = plain.num_attention_heads, plain.dropout.p
-        self.train(plain.training)
-
-    def forward(self, hidden: Tensor, attention_mask: Tensor | None = None, **_: Any) -> tuple[Tensor, None]:
-        projections = (self.query, self.key, self.value)
-        query, key, value = (project(hidden).unflatten(-1, (self.heads, -1)).transpose(1, 2) for project in projections)
-        mixed = functional.scaled_dot_product_attention(query, key, value, attention_mask, self.dropout * self.training)
-        return mixed.transpose(1, 2).flatten(2), None
+class _Layer(MegatronBertLayer):
+    def forward(self, hidden: Tensor, *stock: Any, rows: Packed | None = None, keys: Any = None, **named: Any) -> Any:
+        if rows is None:
+            return super().forward(hidden, *stock, **named)
+        attention, rate = self.attention.self, self.output.dropout.p * self.training
+        projections = (attention.query, attention.key, attention.value)
+        parts = project(self.attention.ln(hidden), attention.num_attention_heads, *projections)
+        mixed = attend(parts, rows, attention.dropout.p * self.training, keys[0])
+        hidden = hidden + dropout(self.attention.output.dense(mixed), rate, rows, keys[1])
+        return hidden + dropout(self.output.dense(self.intermediate(self.ln(hidden))), rate, rows, keys[2])
 
 
-def fuse_attention(model: Any) -> None:
-    if model.config.model_type == "megatron-bert":
-        for layer in model.bert.encoder.layer:
-            if not isinstance(layer.attention.self, _FusedAttention):
-                layer.attention.self = _FusedAttention(layer.attention.self)
+def accept_packed_rows(model: Any) -> None:
+    for layer in model.bert.encoder.layer:
+        layer.__class__ = _Layer
 
 
-def attention_mask(model: Any, real: Tensor) -> Tensor:
-    """Transformers passes a four-dimensional mask on as it is. Any other it inspects, which waits for the GPU."""
-    kind = model.config.model_type
-    fused = kind == "megatron-bert" or (kind in ("bert", "roberta") and model.config._attn_implementation == "sdpa")
-    return real[:, None, None, :] if fused else real.long()
+def encode(model: Any, ids: Tensor, segments: Tensor, rows: Packed) -> tuple[Tensor, Tensor]:
+    """The packed states of padded ids, and each row's pooled state."""
+    bert, layers = model.bert, model.bert.encoder.layer
+    tables = bert.embeddings
+    hidden = tables.word_embeddings(rows.take(ids)) + tables.token_type_embeddings(rows.take(segments))
+    hidden = tables.dropout(hidden + tables.position_embeddings(rows.positions))
+    for layer, keys in zip(layers, draw_keys(ids.device, len(layers), 3, model.config.hidden_size), strict=True):
+        hidden = layer(hidden, rows=rows, keys=keys)
+    hidden = bert.encoder.ln(hidden)
+    return hidden, bert.pooler(rows.first(hidden))

@@ -69,6 +69,8 @@ def _in_fp32(layer: nn.Linear, inputs: Tensor) -> Tensor:
 class _Modulation(nn.Linear):
     """Starts at zero, so that a new block changes nothing."""
 
+    per_row = True  # and not per token, for counting arithmetic
+
 
 class DiffusionBlock(GradientCheckpointingLayer):
     def __init__(self, config: DiffusionClassifierConfig) -> None:

@@ -1,9 +1,6 @@
-"""The choices that depend on the device: precision, compiling, and the size of a micro-batch."""
+"""The choices that depend on the device: precision, and the size of a micro-batch."""
 
-import importlib.util
 import logging
-import os
-import shutil
 from typing import Any
 
 import torch
@@ -16,6 +13,8 @@ from textkiln.stream.batching import Shape
 log = logging.getLogger(__name__)
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MULTIPLES = {"cpu": 1, "cuda": 16}
+_PASS_COSTS = {"cpu": 256, "cuda": 2048}
 _CPU_TOKENS = 2048
 _MOST_GPU_TOKENS = 2**16
 # Bytes of 16-bit activations per token, layer and unit of width. BART-base takes 57.
@@ -41,18 +40,6 @@ def compute_dtype(performance: Performance, device: torch.device, model_type: st
     return torch.float16
 
 
-def should_compile(performance: Performance, device: torch.device) -> bool:
-    if performance.compile is not None or device.type == "cpu":
-        return bool(performance.compile)
-    if not importlib.util.find_spec("triton") or torch.cuda.get_device_capability(device) < (7, 0):
-        log.info("Not compiling: Triton is missing or does not support this GPU.")
-        return False
-    if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
-        log.info("Not compiling: this node has no C compiler, which Triton needs.")
-        return False
-    return True
-
-
 def micro_batch_shape(
     performance: Performance,
     model: Any,
@@ -60,13 +47,22 @@ def micro_batch_shape(
     device: torch.device,
     dtype: torch.dtype,
     holds_logits: bool,
+    packs: bool,
     ranks: int = 1,
 ) -> Shape:
-    multiple = 1 if device.type == "cpu" else 64 if max_length > 128 else 16
     if performance.micro_batch_size:
-        return Shape(performance.micro_batch_size * max_length, max_length, multiple)
-    if device.type == "cpu":
-        return Shape(_CPU_TOKENS, max_length, multiple)
+        tokens = performance.micro_batch_size * max_length
+    elif device.type == "cpu":
+        tokens = _CPU_TOKENS
+    else:
+        room = _tokens_that_fit(performance, model, device, dtype, holds_logits, ranks)
+        tokens = int(min(_MOST_GPU_TOKENS, max(max_length, room)))
+    return Shape(tokens, max_length, _MULTIPLES[device.type], None if packs else _PASS_COSTS[device.type])
+
+
+def _tokens_that_fit(
+    performance: Performance, model: Any, device: torch.device, dtype: torch.dtype, holds_logits: bool, ranks: int
+) -> float:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     state = _STATE_BYTES * parameters / (ranks if performance.shard_weights else 1)
     # ALBERT, for one, has narrow embeddings and runs one layer many times.
@@ -78,4 +74,4 @@ def micro_batch_shape(
     per_token += _LOGIT_BYTES * embeddings.num_embeddings * holds_logits
     # Two thirds of what is left, less the head's chunks: the rest is for the estimate's error and fragmentation.
     room = (torch.cuda.get_device_properties(device).total_memory - state - 3 * 2**30) * 2 / 3
-    return Shape(int(min(_MOST_GPU_TOKENS, max(max_length, room / per_token))), max_length, multiple)
+    return float(room / per_token)

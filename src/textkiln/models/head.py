@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from textkiln.stream.batching import TOKEN_MULTIPLE
+
 # Logits per chunk: what fits a CPU's cache, and what keeps a GPU busy.
 _CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**28}
 _ALIGNMENT = 128
@@ -26,21 +28,25 @@ def _score_chunk(
     logits: Tensor, targets: Tensor, weights: Tensor, smoothing: float, size: int, with_gradient: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, the summed negative log-likelihood, and the loss's gradient or else the number of hits."""
-    log_p = logits.float().log_softmax(-1)
-    nll = -log_p.gather(1, targets[:, None])[:, 0]
+    log_p, real = logits.float().log_softmax(-1), targets >= 0
+    places, weights = (targets * real)[:, None], weights * real
+    nll = -log_p.gather(1, places)[:, 0] * real
     loss = (1 - smoothing) * nll - smoothing * log_p[:, :size].mean(1) if smoothing else nll
     if not with_gradient:
         return (loss * weights).sum(), nll.sum(), (log_p.argmax(1) == targets).sum()
     gradient = log_p.exp_()
     if torch.compiler.is_compiling():  # fuses into one kernel, which a scatter would prevent
-        gradient = gradient - (1 - smoothing) * (
-            torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-        )
+        gradient = gradient - (1 - smoothing) * (torch.arange(logits.shape[1], device=logits.device) == places)
     else:
-        gradient.scatter_add_(1, targets[:, None], torch.full_like(nll, smoothing - 1)[:, None])
+        gradient.scatter_add_(1, places, torch.full_like(nll, smoothing - 1)[:, None])
     if smoothing:
         gradient -= smoothing / size
     return (loss * weights).sum(), nll.sum(), gradient.mul_(weights[:, None]).to(logits.dtype)
+
+
+def _score_static_width(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    torch._dynamo.mark_static(logits, 1)
+    return _score_chunk(logits, *rest)
 
 
 class _Fused(torch.autograd.Function):
@@ -57,7 +63,7 @@ class _Fused(torch.autograd.Function):
         head: "Head",
         with_gradient: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        size, device, has_bias = len(matrix), hidden.device, bias is not None
+        size, device, trains_bias = len(matrix), hidden.device, ctx.needs_input_grad[2]
         if extra := -size % head.alignment:  # matrix products are much slower at an odd size
             bias = functional.pad(matrix.new_zeros(size) if bias is None else bias, (0, extra), value=-torch.inf)
             matrix = functional.pad(matrix, (0, 0, 0, extra))
@@ -66,7 +72,7 @@ class _Fused(torch.autograd.Function):
             d_hidden = torch.empty_like(hidden)
             d_matrix = torch.zeros(matrix.shape, device=device)
             d_bias = torch.zeros(len(matrix), device=device)
-        rows = max(256, _CHUNK_LOGITS[device.type] // len(matrix))
+        rows = max(256, _CHUNK_LOGITS[device.type] // len(matrix) // TOKEN_MULTIPLE * TOKEN_MULTIPLE)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = functional.linear(hidden[chunk], matrix, bias)
@@ -80,21 +86,25 @@ class _Fused(torch.autograd.Function):
             torch.mm(d_logits, matrix, out=d_hidden[chunk])
             if d_logits.dtype == torch.float32:
                 d_matrix.addmm_(d_logits.T, hidden[chunk])
-            elif d_logits.dtype == torch.float16 and d_logits.is_cuda:  # no loss scale reaches this sum
-                d_matrix += torch.mm(d_logits.T, hidden[chunk], out_dtype=torch.float32)
+            elif d_logits.is_cuda:  # straight into fp32: no loss scale reaches this sum
+                torch.addmm(d_matrix, d_logits.T, hidden[chunk], out_dtype=torch.float32, out=d_matrix)
             else:
                 d_matrix += d_logits.T @ hidden[chunk]
-            if has_bias:
+            if trains_bias:
                 d_bias += d_logits.sum(0, dtype=torch.float32)
         if with_gradient:
-            ctx.save_for_backward(d_hidden, d_matrix[:size], d_bias[:size] if has_bias else None)
+            ctx.save_for_backward(d_hidden, d_matrix[:size], d_bias[:size] if trains_bias else None)
         ctx.mark_non_differentiable(nll, correct)
         return loss, nll, correct
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # In fp32: the factor is one over an update's tokens, which fp16 cannot hold.
-        scaled = (None if gradient is None else gradient.float() * d_loss for gradient in ctx.saved_tensors)
+        factor, dtype = d_loss.reshape(1), ctx.saved_tensors[0].dtype
+        scaled = (
+            None if gradient is None else torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+            for gradient in ctx.saved_tensors
+        )
         return *scaled, None, None, None, None
 
 
@@ -106,12 +116,15 @@ class Head:
 
     def compile(self) -> None:
         self.alignment = _ALIGNMENT
-        self.score_chunk = torch.compile(_score_chunk)
+        self.score_chunk = torch.compile(_score_static_width, dynamic=True)
 
     def __call__(
         self, hidden: Tensor, matrix: Tensor | None, bias: Tensor | None, targets: Tensor, weights: Tensor | None = None
     ) -> TokenScores:
-        """`hidden` is [N, D], `matrix` [V, D], `bias` [V], `targets` and `weights` [N]. No matrix: it is logits."""
+        """`hidden` is [N, D], `matrix` [V, D], `bias` [V], `targets` and `weights` [N].
+
+        Without a matrix, `hidden` is the logits. A negative target does not count.
+        """
         weights = torch.ones(len(targets), device=targets.device) if weights is None else weights
         if matrix is None:
             return TokenScores(*_score_chunk(hidden, targets, weights, self.smoothing, hidden.shape[1], False))

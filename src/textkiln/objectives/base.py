@@ -13,13 +13,16 @@ from torch import Tensor
 from textkiln.config.run import ResolvedRun
 from textkiln.models.head import Head
 from textkiln.models.loading import load_config, load_pretrained
-from textkiln.shards.dataset import Examples, Row
+from textkiln.models.masks import takes_ready_masks
+from textkiln.models.packed import Packed
+from textkiln.shards.dataset import Row
 from textkiln.stream.batching import Shape
 from textkiln.stream.draw import Draw
 from textkiln.tokenization.vocabulary import Vocabulary
 
 Example = dict[str, Any]
-# Arrays, which `to_device` makes tensors of; and "counts" (what each term is summed over) and "tokens" (real ones).
+# Arrays, which `to_device` makes tensors of, whose shapes and values alone decide what a pass does. Beside them:
+# "counts" (what each term is summed over), "tokens" (real ones) and "workload" (see `models.flops`).
 Batch = dict[str, Any]
 
 
@@ -30,6 +33,10 @@ class Objective(ABC):
     """A special token that is added if the tokenizer lacks it."""
     holds_logits = False
     """Whether a pass keeps a logit for every token and id. `speed_up` settles it."""
+    packs = False
+    """Whether the model runs on packed rows, and so computes no padding. `speed_up` settles it."""
+    one_length = False
+    """Whether all rows have the same length."""
 
     def __init__(self, run: ResolvedRun) -> None:
         self.run, self.max_length = run, run.settings.max_length
@@ -47,6 +54,10 @@ class Objective(ABC):
 
     def speed_up(self, model: Any) -> None:  # noqa: B027 (optional)
         """Swap in faster layers that compute the same from the same parameters."""
+
+    def replayable(self, model: Any) -> bool:
+        """Whether a pass is known to leave the host out of it, as a CUDA graph needs."""
+        return self.packs or takes_ready_masks(model)
 
     def before_saving(self, model: Any) -> None:  # noqa: B027 (optional)
         """Bring a trained model into the form that Transformers stores."""
@@ -95,14 +106,17 @@ class Objective(ABC):
             self.auto_class, self.run.initial_model, self.initial_config, self.vocabulary, self.max_length
         )
 
-    @cached_property
-    def has_pairs(self) -> bool:
-        return any(
-            Examples.of(dataset, "train").shards[0]["role"] == "source" for dataset in self.run.datasets.values()
-        )
-
     def weight(self, row: Row) -> float:
         return row.weight if getattr(self.run.settings.objective, "weighted", False) else 1.0
+
+    @staticmethod
+    def packing(name: str, real: np.ndarray, shape: Shape) -> Batch:
+        """What `packed` needs of the batch's padded array of this name."""
+        return dict(zip((f"{name}_kept", f"{name}_offsets"), shape.pack(real), strict=True))
+
+    @staticmethod
+    def packed(batch: Batch, name: str) -> Packed:
+        return Packed.of(batch[f"{name}_kept"], batch[f"{name}_offsets"], batch[name].shape[1])
 
     def alone(self, example: Example, device: torch.device) -> Batch:
         return to_device(self.batches([example], Shape(self.max_length, self.max_length))[0], device)
@@ -118,8 +132,3 @@ def to_device(batch: Batch, device: torch.device | str = "cpu") -> Batch:
         return tensor.pin_memory().to(device, non_blocking=True) if torch.device(device).type == "cuda" else tensor
 
     return {key: move(value) if isinstance(value, np.ndarray) else value for key, value in batch.items()}
-
-
-def mask_or_none(real: np.ndarray) -> np.ndarray | None:
-    """Attention is faster without a mask."""
-    return None if real.all() else real

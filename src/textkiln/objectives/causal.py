@@ -7,8 +7,10 @@ import numpy as np
 import transformers
 from torch import Tensor
 
+from textkiln.models.decoders import is_gpt2, run_gpt2
+from textkiln.models.flops import workload
 from textkiln.objectives.base import Batch, Example
-from textkiln.objectives.tokens import HeadInput, TokenObjective, at_scored
+from textkiln.objectives.tokens import HeadInput, TokenObjective, at_scored, to_score
 from textkiln.stream.batching import Shape
 
 
@@ -19,23 +21,28 @@ class Causal(TokenObjective):
     def auto_class(self) -> Any:
         return transformers.AutoModelForCausalLM
 
+    def replayable(self, model: Any) -> bool:
+        return is_gpt2(model)
+
     def length(self, example: Example) -> int:
         return len(example["tokens"])
 
     def collate(self, examples: Sequence[Example], shape: Shape) -> Batch:
         tokens, real = shape.pad([example["tokens"] for example in examples], self.vocabulary.pad)
         predicted = real & (np.arange(tokens.shape[1]) >= np.array([[example["first_scored"]] for example in examples]))
+        weights = np.repeat([example["weight"] for example in examples], predicted.sum(1))
         return {
             "input_ids": tokens,
-            "scored": np.flatnonzero(predicted) - 1,
-            "labels": tokens[predicted],
-            "weights": np.repeat([example["weight"] for example in examples], predicted.sum(1)).astype(np.float32),
+            **to_score(shape, np.flatnonzero(predicted) - 1, tokens[predicted], weights),
+            "workload": workload(written=real.sum(1), scored=len(weights)),
             "counts": {"loss": int(predicted.sum())},
             "tokens": int(real.sum()),
         }
 
     def head_input(self, model: Any, batch: Batch) -> HeadInput:
         # No mask is needed: padding comes last, where causal attention does not look.
+        if is_gpt2(model):
+            return at_scored(run_gpt2(model, batch["input_ids"]), batch), model.lm_head.weight, None
         return self.run_model(model, batch, input_ids=batch["input_ids"], use_cache=False)[0]
 
     def stock_logits(self, model: Any, batch: Batch) -> Tensor:

@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from textkiln.config.run import ResolvedRun
 from textkiln.models import bert
+from textkiln.models.flops import workload
+from textkiln.models.masks import padding_mask
 from textkiln.objectives.base import Batch, Example, Objective
 from textkiln.shards.dataset import Examples
 from textkiln.stream.batching import Shape
@@ -58,7 +60,9 @@ class Classification(Objective):
         return self.load_initial()
 
     def speed_up(self, model: Any) -> None:
-        bert.fuse_attention(model)
+        self.packs = model.config.model_type == "megatron-bert"
+        if self.packs:
+            bert.accept_packed_rows(model)
 
     def example(self, draw: Draw) -> Example:
         assert draw.row.label is not None
@@ -73,6 +77,8 @@ class Classification(Objective):
         return {
             "input_ids": tokens,
             "real": real,
+            **self.packing("input_ids", real, shape),
+            "workload": workload(real.sum(1)),
             "labels": np.array([example["label"] for example in examples]),
             "weights": np.array([example["weight"] for example in examples], np.float32),
             "smoothing": np.array([example["smoothing"] for example in examples], np.float32),
@@ -81,10 +87,11 @@ class Classification(Objective):
         }
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
-        logits: Tensor = model(
-            input_ids=batch["input_ids"], attention_mask=bert.attention_mask(model, batch["real"])
-        ).logits
-        return logits
+        ids = batch["input_ids"]
+        if not self.packs:
+            return model(input_ids=ids, attention_mask=padding_mask(model, batch["real"])).logits
+        _, pooled = bert.encode(model, ids, torch.zeros_like(ids), self.packed(batch, "input_ids"))
+        return model.classifier(model.dropout(pooled))
 
     def stock_logits(self, model: Any, batch: Batch) -> Tensor:
         logits: Tensor = model(input_ids=batch["input_ids"], attention_mask=batch["real"].long()).logits

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from textkiln.models import bart
-from textkiln.objectives.base import Batch, Example, mask_or_none
-from textkiln.objectives.tokens import HeadInput, TokenObjective, at_scored
+from textkiln.models.decoders import is_t5, run_t5
+from textkiln.models.flops import workload
+from textkiln.objectives.base import Batch, Example
+from textkiln.objectives.tokens import HeadInput, TokenObjective, at_scored, to_score
 from textkiln.stream.batching import Shape
 
 
@@ -28,8 +30,14 @@ class EncoderDecoder(TokenObjective):
         return bart.build(self.run.settings.model, self.vocabulary, self.max_length)
 
     def speed_up(self, model: Any) -> None:
-        if model.config.model_type != "bart":
+        self.packs = model.config.model_type == "bart"
+        if self.packs:
+            bart.accept_packed_rows(model)
+        elif not is_t5(model):
             super().speed_up(model)
+
+    def replayable(self, model: Any) -> bool:
+        return self.packs or is_t5(model)
 
     def length(self, example: Example) -> int:
         return max(len(example["source"]), len(example["target"]))
@@ -37,13 +45,15 @@ class EncoderDecoder(TokenObjective):
     def collate(self, examples: Sequence[Example], shape: Shape) -> Batch:
         source, real = shape.pad([example["source"] for example in examples], self.vocabulary.pad)
         target, scored = shape.pad([example["target"] for example in examples], self.vocabulary.pad)
+        weights = np.repeat([example.get("weight", 1) for example in examples], scored.sum(1))
         return {
             "source": source,
-            "real": mask_or_none(real),
+            "real": real,
             "target": target,
-            "scored": np.flatnonzero(scored),
-            "labels": target[scored],
-            "weights": np.repeat([example.get("weight", 1) for example in examples], scored.sum(1)).astype(np.float32),
+            **self.packing("source", real, shape),
+            **self.packing("target", scored, shape),
+            **to_score(shape, np.flatnonzero(scored), target[scored], weights),
+            "workload": workload(real.sum(1), scored.sum(1), len(weights)),
             "counts": {"loss": int(scored.sum())},
             "tokens": int(real.sum() + scored.sum()),
         }
@@ -55,9 +65,14 @@ class EncoderDecoder(TokenObjective):
 
     def head_input(self, model: Any, batch: Batch) -> HeadInput:
         inputs = self._inputs(model, batch)
-        if model.config.model_type != "bart":
+        if is_t5(model):
+            return at_scored(run_t5(model, *inputs.values()), batch), model.lm_head.weight, None
+        if not self.packs:
             return self.run_model(model, batch, **inputs, use_cache=False)[0]
-        return at_scored(bart.decode(model, *inputs.values()), batch), model.lm_head.weight, model.final_logits_bias[0]
+        source, target = self.packed(batch, "source"), self.packed(batch, "target")
+        memory = bart.run_stack(model.model.encoder, batch["source"], source)
+        states = bart.run_stack(model.model.decoder, inputs["decoder_input_ids"], target, memory, source)
+        return target.at(states, batch["scored"]), model.lm_head.weight, model.final_logits_bias[0]
 
     def stock_logits(self, model: Any, batch: Batch) -> Tensor:
         return at_scored(model(**self._inputs(model, batch)).logits, batch)

@@ -14,8 +14,10 @@ from textkiln.config.objectives import MaskedLM as Settings
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.models import bert
+from textkiln.models.flops import workload
+from textkiln.models.masks import padding_mask
 from textkiln.objectives.base import Batch, Example
-from textkiln.objectives.tokens import HeadInput, TokenObjective, at_scored
+from textkiln.objectives.tokens import HeadInput, TokenObjective, at_scored, to_score
 from textkiln.shards.dataset import Row
 from textkiln.stream.batching import Shape
 from textkiln.stream.draw import Draw
@@ -94,8 +96,11 @@ class MaskedLM(TokenObjective):
         return self.load_initial()
 
     def speed_up(self, model: Any) -> None:
-        bert.fuse_attention(model)
-        super().speed_up(model)
+        self.packs = model.config.model_type == "megatron-bert"
+        if self.packs:
+            bert.accept_packed_rows(model)
+        else:
+            super().speed_up(model)
 
     def example(self, draw: Draw) -> Example:
         settings, vocabulary, random = self.settings, self.vocabulary, draw.random
@@ -133,13 +138,15 @@ class MaskedLM(TokenObjective):
         tokens, real = shape.pad([example["tokens"] for example in examples], self.vocabulary.pad)
         second = np.arange(tokens.shape[1]) >= np.array([[example["first_length"]] for example in examples])
         labels, swapped = np.concatenate([e["labels"] for e in examples]), np.array([e["swapped"] for e in examples])
+        places = np.concatenate([row * tokens.shape[1] + e["positions"] for row, e in enumerate(examples)])
         return {
             "input_ids": tokens,
             "real": real,
             "segments": (second & real).astype(np.int64),
-            "scored": np.concatenate([row * tokens.shape[1] + e["positions"] for row, e in enumerate(examples)]),
-            "labels": labels,
+            **self.packing("input_ids", real, shape),
+            **to_score(shape, places, labels),
             "swapped": swapped,
+            "workload": workload(real.sum(1), scored=len(labels)),
             "counts": {"masked_loss": len(labels), "order_loss": int((swapped != _NO_ORDER).sum())},
             "tokens": int(real.sum()),
         }
@@ -149,19 +156,25 @@ class MaskedLM(TokenObjective):
         return {"input_ids": batch["input_ids"], "attention_mask": mask, **segment_ids}
 
     def _forward(self, model: Any, batch: Batch) -> tuple[HeadInput, Any]:
-        return self.run_model(model, batch, **self._inputs(batch, bert.attention_mask(model, batch["real"])))
+        """Also gives the order head's logits, if there is one."""
+        if not self.packs:
+            head_input, output = self.run_model(model, batch, **self._inputs(batch, padding_mask(model, batch["real"])))
+            return head_input, output.get("seq_relationship_logits")
+        rows, tokens = self.packed(batch, "input_ids"), model.cls.predictions
+        states, pooled = bert.encode(model, batch["input_ids"], batch["segments"], rows)
+        scored = tokens.transform(rows.at(states, batch["scored"]))
+        return (scored, tokens.decoder.weight, tokens.decoder.bias), model.cls.seq_relationship(pooled)
 
     def head_input(self, model: Any, batch: Batch) -> HeadInput:
         return self._forward(model, batch)[0]
 
     def sums(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        head_input, output = self._forward(model, batch)
+        head_input, order = self._forward(model, batch)
         masked = self.score(head_input, batch)
         sums = {"masked_loss": masked.loss, "masked_accuracy": masked.correct}
         if self.in_pairs:
-            order = output.seq_relationship_logits.float()
             sums["order_loss"] = functional.cross_entropy(
-                order, batch["swapped"], ignore_index=_NO_ORDER, reduction="sum"
+                order.float(), batch["swapped"], ignore_index=_NO_ORDER, reduction="sum"
             )
             sums["order_accuracy"] = (order.argmax(1) == batch["swapped"]).sum()
         return sums
@@ -171,18 +184,16 @@ class MaskedLM(TokenObjective):
         means = {name: float(sums[name]) / count for name, count in by_count.items() if count}
         return {"loss": sum(means.get(term, 0.0) for term in self.terms), **means}
 
-    def _with_order(self, token_logits: Tensor, output: Any) -> Tensor:
-        return torch.cat(
-            [token_logits.flatten(), *([output.seq_relationship_logits.flatten()] if self.in_pairs else [])]
-        )
+    def _with_order(self, token_logits: Tensor, order: Any) -> Tensor:
+        return torch.cat([token_logits.flatten(), *([order.flatten()] if self.in_pairs else [])])
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
-        head_input, output = self._forward(model, batch)
-        return self._with_order(self.logits_of(head_input), output)
+        head_input, order = self._forward(model, batch)
+        return self._with_order(self.logits_of(head_input), order)
 
     def stock_logits(self, model: Any, batch: Batch) -> Tensor:
         output = model(**self._inputs(batch, batch["real"].long()))
-        return self._with_order(at_scored(output[0], batch), output)
+        return self._with_order(at_scored(output[0], batch), output.get("seq_relationship_logits"))
 
     def show(self, model: Any, example: Example) -> dict[str, str]:
         guessed, expected = example["tokens"].copy(), example["tokens"].copy()

@@ -32,6 +32,8 @@ _SCORED_TIMES = [tenths / 10 for tenths in range(11)]
 
 
 class NoisyClassification(Classification):
+    one_length = True
+
     def __init__(self, run: ResolvedRun) -> None:
         assert isinstance(run.settings.objective, Settings)
         self.settings = run.settings.objective
@@ -63,6 +65,9 @@ class NoisyClassification(Classification):
             **own,
         )
         return DiffusionClassifier(config)
+
+    def replayable(self, model: Any) -> bool:
+        return True
 
     def time(self, draw: Draw) -> float:
         """Each slot of an update covers its own slice of the times, whichever rank it goes to."""

@@ -16,7 +16,7 @@ from textkiln.objectives.base import Example, Objective
 from textkiln.objectives.causal import Causal
 from textkiln.objectives.encoder_decoder import EncoderDecoder
 from textkiln.objectives.tokens import TokenObjective
-from textkiln.shards.dataset import Row
+from textkiln.shards.dataset import Examples, Row
 from textkiln.stream.draw import Draw
 
 
@@ -86,7 +86,7 @@ class WithoutEncoder(TextToText, Causal):
 
     def __init__(self, run: ResolvedRun) -> None:
         super().__init__(run)
-        if self.has_pairs:
+        if any(Examples.of(dataset, "train").shards[0]["role"] == "source" for dataset in run.datasets.values()):
             self.max_length = self.source_length + self.target_length
 
     def build_model(self) -> Any:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from textkiln.models.head import TokenScores
 from textkiln.models.outputs import ends_in_linear_layer, without_output_layer
 from textkiln.objectives.base import Batch, Objective
+from textkiln.stream.batching import Shape
 
 # States [N, D] at the scored positions, and the matrix and bias that make logits of them. With no matrix, they
 # are the logits.
@@ -19,6 +20,11 @@ HeadInput = tuple[Tensor, Tensor | None, Tensor | None]
 
 def at_scored(states: Tensor, batch: Batch) -> Tensor:
     return states.flatten(0, 1).index_select(0, batch["scored"])
+
+
+def to_score(shape: Shape, places: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> Batch:
+    weighted = {} if weights is None else {"weights": shape.rounded(weights.astype(np.float32), 0)}
+    return {"scored": shape.rounded(places, 0), "labels": shape.rounded(labels, -1), **weighted}
 
 
 class TokenObjective(Objective):

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# Counts of packed and of scored tokens are rounded up to this, wherever lengths are.
+TOKEN_MULTIPLE = 128
+
 
 def deal(lengths: np.ndarray, rank: int, ranks: int) -> np.ndarray:
     """The slots of one rank. Examples are dealt longest first, back and forth, so that ranks get about equal work."""
@@ -20,10 +23,13 @@ class Shape:
     """The most rows times padded length."""
     max_length: int
     multiple: int = 1
-    """Lengths are padded to a multiple of this, which keeps shapes few."""
+    """Lengths are padded to a multiple of this, and long ones of four times this, which keeps shapes few."""
+    pass_cost: int | None = None
+    """The padding tokens that take as long as one more pass does. None where padding costs nothing."""
 
     def padded(self, length: int) -> int:
-        return max(length, min(-(-length // self.multiple) * self.multiple, self.max_length))
+        step = self.multiple * (4 if self.multiple > 1 and length > 8 * self.multiple else 1)
+        return max(length, min(-(-length // step) * step, self.max_length))
 
     def cut(self, lengths: Sequence[int]) -> list[list[int]]:
         """Indices in groups of similar length."""
@@ -31,11 +37,33 @@ class Shape:
         groups = []
         while remaining:
             room = max(1, self.tokens // self.padded(lengths[remaining[0]]))
+            alike = self._alike([self.padded(lengths[index]) for index in remaining])
             # As few groups as fit, of equal size, so that the last is not a sliver.
-            size = -(-len(remaining) // -(-len(remaining) // room))
+            size = -(-alike // -(-alike // room))
             groups.append(remaining[:size])
             remaining = remaining[size:]
         return groups
+
+    def _alike(self, falling: list[int]) -> int:
+        """How many of these come before the first drop in length that is worth a pass of its own."""
+        end = len(falling)
+        while self.pass_cost is not None:
+            saved = (falling[0] - np.array(falling[:end])) * np.arange(end, 0, -1)
+            saved[:2] = saved[-1] = 0  # a single row would be compiled for anew
+            if saved.max() <= self.pass_cost:
+                break
+            end = int(saved.argmax())
+        return end
+
+    def rounded(self, values: np.ndarray, filler: int) -> np.ndarray:
+        """A value for each of some tokens, with spare ones that keep shapes few."""
+        spare = -len(values) % TOKEN_MULTIPLE if self.multiple > 1 else 0
+        return np.concatenate([values, np.full(spare, filler, values.dtype)])
+
+    def pack(self, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The real places of padded rows, and the offsets that `models.packed` describes."""
+        kept = self.rounded(np.flatnonzero(real), 0)
+        return kept, np.concatenate([[0], real.sum(1).cumsum(), [len(kept)]]).astype(np.int32)
 
     def pad(self, rows: Sequence[np.ndarray], value: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows as one array, and which of its places are real."""

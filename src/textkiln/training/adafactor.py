@@ -3,43 +3,75 @@
 `torch.optim.Adafactor` always scales by parameter size, so it is another optimizer.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from textkiln.training.parallel import Placed
 
 _DECAY_POWER = -0.8
 _EPSILON = 1e-30
+_ELEMENTS_PER_STACK = 2**27
+
+
+def _directions(gradients: Tensor, means: list[Tensor], blend: Tensor) -> Tensor:
+    """For a stack of parameters of one shape. Moves their running means of squares by the share `blend`."""
+    squares = gradients.square() + _EPSILON
+    if len(means) == 2:
+        rows, columns = means[0].lerp_(squares.mean(-1), blend), means[1].lerp_(squares.mean(-2), blend)
+        updates = gradients * (rows / rows.mean(-1, keepdim=True)).rsqrt()[..., None] * columns.rsqrt()[..., None, :]
+    else:
+        updates = gradients * means[0].lerp_(squares[:, None], blend)[:, 0].rsqrt()
+    return updates / updates.square().mean(tuple(range(1, updates.dim())), keepdim=True).sqrt().clamp(min=1)
+
+
+def _state_shapes(shape: torch.Size) -> dict[str, tuple[int, ...]]:
+    """None is the parameter's own, since state of that shape is restored as shards."""
+    return {"rows": shape[:-1], "columns": (*shape[:-2], shape[-1])} if len(shape) > 1 else {"squares": (1, *shape)}
+
+
+def _stacks(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    by_shape = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            by_shape[parameter.shape].append(parameter)
+    for shape, alike in by_shape.items():
+        size = max(1, _ELEMENTS_PER_STACK // shape.numel())
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 class Adafactor(torch.optim.Optimizer):
-    """Every rank holds the statistics whole, as they are tiny. Each group needs its "step" set before an update."""
+    """Parameters of one shape are updated together, in a few fused kernels if `compiled`.
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float, placed: Placed) -> None:
+    Every rank holds the statistics whole, as they are tiny. Each group needs its "step" set before an update.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, placed: Placed, compiled: bool) -> None:
         super().__init__(groups, {"lr": lr, "step": 1})
         self._placed = placed
+        self._directions = torch.compile(_directions, dynamic=False) if compiled else _directions
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    update = self._direction(self._placed.whole(parameter.grad), self.state[parameter], group["step"])
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    parameter.sub_(self._placed.like(parameter, update), alpha=group["lr"])
+            for alike in _stacks(group["params"]):
+                updates = self._updates(alike, group["step"] ** _DECAY_POWER)
+                if group["weight_decay"]:
+                    torch._foreach_mul_(alike, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_sub_(alike, list(map(self._placed.like, alike, updates)), alpha=group["lr"])
 
-    @staticmethod
-    def _direction(gradient: torch.Tensor, state: dict[str, torch.Tensor], step: int) -> torch.Tensor:
-        def running_mean(key: str, value: torch.Tensor) -> torch.Tensor:
-            return state.setdefault(key, torch.zeros_like(value)).lerp_(value + _EPSILON, step**_DECAY_POWER)
-
-        square = gradient.square()
-        if gradient.dim() > 1:
-            rows, columns = running_mean("rows", square.mean(-1)), running_mean("columns", square.mean(-2))
-            update = torch.mul(gradient, (rows / rows.mean(-1, keepdim=True)).rsqrt()[..., None], out=square)
-            update *= columns.rsqrt()[..., None, :]
-        else:
-            # With another shape than the parameter's, since state of the same shape is restored as shards.
-            update = gradient * running_mean("squares", square[None]).rsqrt()[0]
-        return update.div_((update.norm() / update.numel() ** 0.5).clamp(min=1))
+    def _updates(self, alike: list[Any], blend: float) -> Tensor:
+        gradients = [self._placed.whole(parameter.grad) for parameter in alike]
+        stack = torch.stack(gradients) if len(alike) > 1 else gradients[0][None].detach()
+        shapes, states = _state_shapes(alike[0].shape), [self.state[parameter] for parameter in alike]
+        for state in states:
+            state.update({key: stack.new_zeros(shape) for key, shape in shapes.items() if key not in state})
+        means = [torch.stack([state[key] for state in states]) for key in shapes]
+        updates = self._directions(stack, means, stack.new_full((), blend))
+        for key, stacked in zip(shapes, means, strict=True):
+            for state, mean in zip(states, stacked, strict=True):
+                state[key] = mean
+        return updates

@@ -50,17 +50,25 @@ def trim_metrics(path: Path, step: int, inherited: Path | None) -> None:
 
 
 class Journal:
-    def __init__(self, path: Path, terms: tuple[str, ...], progress: Progress, world: World) -> None:
+    def __init__(
+        self, path: Path, terms: tuple[str, ...], progress: Progress, world: World, peak: float | None
+    ) -> None:
+        """`peak` is one rank's TFLOP/s, if known."""
         self._path, self._terms, self._progress, self._world = path, terms, progress, world
         self._on_device: list[tuple[torch.Tensor, np.ndarray]] = []
         self._printed = -float("inf")
-        self._tokens, self._waited, self._clock = 0, 0.0, time.perf_counter()
+        self._peak = peak
+        self.restart_clock()
 
-    def add(self, result: torch.Tensor, counts: np.ndarray, tokens: int, waited: float) -> None:
+    def restart_clock(self) -> None:
+        self._tokens, self._flops, self._waited, self._clock = 0, 0.0, 0.0, time.perf_counter()
+
+    def add(self, result: torch.Tensor, counts: np.ndarray, tokens: int, flops: float, waited: float) -> None:
         self._on_device.append((result, counts))
         self._progress.step += 1
         self._progress.tokens += tokens
         self._tokens += tokens
+        self._flops += flops
         self._waited += waited
 
     def settle(self) -> None:
@@ -82,6 +90,7 @@ class Journal:
         progress, seconds = self._progress, time.perf_counter() - self._clock
         *terms, norm = np.mean(progress.unlogged, axis=0).tolist()
         progress.unlogged = []
+        tflops = self._flops / seconds / self._world.size / 1e12
         return {
             "step": progress.step,
             "loss": sum(terms),
@@ -90,6 +99,8 @@ class Journal:
             "grad_norm": norm,
             "tokens": progress.tokens,
             "tokens_per_second": round(self._tokens / seconds, 1),
+            "tflops": float(f"{tflops:.4g}"),
+            **({"mfu": float(f"{tflops / self._peak:.4g}"), "peak_tflops": self._peak} if self._peak else {}),
             "data_wait_share": round(self._waited / seconds, 5),
             "time": round(time.time(), 3),
         }
@@ -102,10 +113,11 @@ class Journal:
                 if "valid" in line or time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
                     self._print(line)
         self._world.pulse.beat.loss = line["loss"]
-        self._tokens, self._waited, self._clock = 0, 0.0, time.perf_counter()
+        self.restart_clock()
 
     def _print(self, line: dict[str, Any]) -> None:
         self._printed = time.monotonic()
         valid = "".join(f", valid loss ({name}) {scores['loss']:.3f}" for name, scores in line.get("valid", {}).items())
         speed = f"{line['tokens_per_second']:,.0f} tokens/s, {line['data_wait_share']:.1%} waiting for data"
+        speed += f", {line['mfu']:.0%} of {line['peak_tflops']:g} TFLOP/s" if "mfu" in line else ""
         log.info("step %d: loss %.3f%s; %s", line["step"], line["loss"], valid, speed)

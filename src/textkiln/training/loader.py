@@ -11,17 +11,23 @@ from torch.utils.data import DataLoader, Dataset
 from textkiln.cluster.pulse import STOP_SIGNALS, when_orphaned
 from textkiln.cluster.world import World
 from textkiln.objectives.base import Objective
-from textkiln.stream.batching import Shape, deal
+from textkiln.stream.batching import deal
 from textkiln.stream.draw import Draw
 from textkiln.stream.order import Order
+from textkiln.training.memory import Room
 
-# "batches", which may be none; and "filler", a batch for a rank that must keep step with others but has nothing left.
+# "batches", which may be none; "filler", a batch for a rank that must keep step with others but has nothing left;
+# the number of "examples"; and the "shape" that they were cut to.
 Update = dict[str, Any]
 
 
 class Updates(Dataset[Update]):
-    def __init__(self, objective: Objective, order: Order, shape: Shape, rank: int = 0, ranks: int = 1) -> None:
-        self._objective, self._order, self._shape, self._rank, self._ranks = objective, order, shape, rank, ranks
+    def __init__(self, objective: Objective, order: Order, room: Room, rank: int = 0, ranks: int = 1) -> None:
+        self._objective, self._order, self.room, self._rank, self._ranks = objective, order, room, rank, ranks
+
+    def fitted(self, step: int, update: Update) -> Update:
+        """The update, made again if micro-batches have shrunk since it was made."""
+        return update if update["shape"] == self.room.shape else self[step]
 
     def __getitem__(self, step: int) -> Update:
         objective, examples, settings = self._objective, self._order.examples, self._objective.run.settings
@@ -32,12 +38,11 @@ class Updates(Dataset[Update]):
         def make(slot: int) -> Any:
             return objective.example(Draw(examples, int(indices[slot]), settings.seed, start + slot, slot, count))
 
-        batches = objective.batches(
-            [make(slot) for slot in deal(lengths, self._rank, self._ranks).tolist()], self._shape
-        )
-        if batches and not settings.performance.shard_weights:
-            return {"batches": batches}
-        return {"batches": batches, "filler": objective.batches([make(int(lengths.argmin()))], self._shape)[0]}
+        shape, mine = self.room.shape, [make(slot) for slot in deal(lengths, self._rank, self._ranks).tolist()]
+        update = {"batches": objective.batches(mine, shape), "examples": len(mine), "shape": shape}
+        if not mine or settings.performance.shard_weights:
+            update["filler"] = objective.batches([make(int(lengths.argmin()))], shape)[0]
+        return update
 
 
 def _live_with_the_rank(_: int) -> None:
@@ -56,6 +61,7 @@ def prefetch(updates: Updates, steps: range, workers: int | None, world: World) 
         sampler=steps,
         num_workers=workers,
         collate_fn=lambda update: update,  # as arrays: tensors would each need shared memory and a descriptor
+        pin_memory=world.device.type == "cuda",  # for the thread that comes with it, which receives the updates
         worker_init_fn=_live_with_the_rank,
         multiprocessing_context="fork" if workers else None,
     )

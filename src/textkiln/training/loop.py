@@ -7,6 +7,8 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from textkiln.cluster.lock import Locked, writer_lock
 from textkiln.cluster.pulse import Phase
 from textkiln.cluster.world import World
@@ -16,6 +18,7 @@ from textkiln.files import write_record
 from textkiln.store import RunFolder
 from textkiln.training.journal import Diverged
 from textkiln.training.loader import Update, prefetch
+from textkiln.training.profiling import Tracer
 from textkiln.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -24,22 +27,28 @@ log = logging.getLogger(__name__)
 def train(trainer: Trainer, until: int) -> bool:
     """Train to step `until`, or until told to stop. Says whether the step was reached."""
     steps = range(trainer.progress.step + 1, until + 1)
-    workers = trainer.run.settings.performance.loader_workers
-    with closing(prefetch(trainer.updates, steps, workers, trainer.world)) as updates:
-        return _loop(trainer, steps, updates)
+    performance, world = trainer.run.settings.performance, trainer.world
+    with (
+        closing(prefetch(trainer.updates, steps, performance.loader_workers, world)) as updates,
+        closing(Tracer(performance.profile_steps if world.is_first else None, trainer.folder.path)) as tracer,
+    ):
+        return _loop(trainer, steps, updates, tracer)
 
 
-def _loop(trainer: Trainer, steps: range, updates: Iterator[Update]) -> bool:
+def _loop(trainer: Trainer, steps: range, updates: Iterator[Update], tracer: Tracer) -> bool:
     settings, world, pulse, progress = trainer.run.settings, trainer.world, trainer.world.pulse, trainer.progress
     journal, saving = trainer.journal, settings.checkpoint
     stop_at = pulse.launch.stop_at if pulse.launch else None
     until, step_seconds = steps.stop - 1, 0.0
 
     for step in steps:
+        tracer.at(step)
         began = time.perf_counter()
         pulse.at(Phase.LOADING_DATA, step)
         update = next(updates)
-        waited = time.perf_counter() - began
+        # The host runs ahead, so its waiting costs nothing while the GPU still has work.
+        busy = world.device.type == "cuda" and not torch.cuda.current_stream().query()
+        waited = 0.0 if busy else time.perf_counter() - began
 
         # One exchange settles what the loss is divided by, and what clocks and signals have told any rank.
         pulse.at(Phase.WAITING_FOR_RANKS)
@@ -48,17 +57,18 @@ def _loop(trainer: Trainer, steps: range, updates: Iterator[Update]) -> bool:
         save_is_due = saving.every_minutes and time.monotonic() - trainer.saved_at > 60 * saving.every_minutes
         counts = [sum(batch["counts"][term] for batch in batches) for term in trainer.objective.terms]
         tokens = sum(batch["tokens"] for batch in batches)
+        flops = sum(trainer.updater.passes.flops @ batch["workload"] for batch in batches)
         flags = [pulse.stop_requested or out_of_time, bool(save_is_due)]
-        everyone = world.gather([*flags, len(batches), waited, tokens, *counts])
+        everyone = world.gather([*flags, len(batches), waited, tokens, flops, *counts])
         stop, save_is_due, most_batches, waited = everyone[:, :4].max(0)
-        tokens, counts = int(everyone[:, 4].sum()), everyone[:, 5:].sum(0)
+        (tokens, flops), counts = everyone[:, 4:6].sum(0), everyone[:, 6:].sum(0)
         if stop or save_is_due:
             trainer.save()
         if stop:
             return False
 
         result = trainer.updater.apply(step, update, counts.tolist(), int(most_batches))
-        journal.add(result, counts, tokens, waited)
+        journal.add(result, counts, int(tokens), flops, waited)
         step_seconds = time.perf_counter() - began if step > steps.start else 0.0  # the first one compiles
 
         validate = trainer.validator.is_due(step, last=step == until)

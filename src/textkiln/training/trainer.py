@@ -5,6 +5,7 @@ import resource
 import time
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,17 +14,22 @@ from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Scorer
-from textkiln.files import read_record, sync
-from textkiln.models.hardware import compute_dtype, micro_batch_shape, should_compile
-from textkiln.models.loading import WEIGHTS, load_weights
+from textkiln.files import digest, read_record, sync
+from textkiln.models.compiling import CompileCache, compile_layers, graphs_compiled, should_compile
+from textkiln.models.flops import peak_tflops
+from textkiln.models.hardware import compute_dtype, micro_batch_shape
+from textkiln.models.loading import WEIGHTS, cast_exact_buffers, load_weights
 from textkiln.objectives import objective_of
 from textkiln.store import CHECKPOINT_RECORD, RunFolder
 from textkiln.stream.order import Order, describe_mix
 from textkiln.training import checkpoints
 from textkiln.training.journal import Diverged, Journal, Progress, trim_metrics
 from textkiln.training.loader import Updates
-from textkiln.training.parallel import Placed
+from textkiln.training.memory import Room
+from textkiln.training.parallel import Losses, Placed
 from textkiln.training.record import LaunchRecord
+from textkiln.training.replicated import Replicated
+from textkiln.training.sharded import Sharded
 from textkiln.training.updater import OPTIMIZER_STATE, Updater
 from textkiln.training.validation import Validator
 
@@ -45,20 +51,22 @@ class Trainer:
             load_weights(model, checkpoint)
         objective.speed_up(model)
         dtype = compute_dtype(performance, world.device, model.config.model_type)
-        compiled = should_compile(performance, world.device)
-        shape = micro_batch_shape(
-            performance, model, objective.max_length, world.device, dtype, objective.holds_logits, world.size
-        )
-        placed = Placed(objective, model, performance, dtype, compiled, world)
-        self.updater = Updater(objective, placed, dtype, world)
+        self._compile_cache = CompileCache(self.folder.path, world.hardware)
+        if compiled := should_compile(performance, world.device):
+            self._compile_cache.load()
+            compile_layers(model, objective.one_length)
+            objective.head.compile()
+        room, order = self._room(model, dtype), Order.of(run)
+        placed = self._place(model, dtype)
+        self.updates = Updates(objective, order, room, world.rank, world.size)
+        self.updater = Updater(placed, self.updates, dtype, compiled, world)
         if checkpoint:
             self.updater.restore(checkpoint, self.progress.loss_scale)
 
-        order = Order.of(run)
-        self.updates = Updates(objective, order, shape, world.rank, world.size)
-        scorer = Scorer(objective, placed.losses, shape, world, lockstep=placed.sharded)
-        self.validator = Validator(run, scorer, model, len(order.examples))
-        self.journal = Journal(self.folder.metrics, objective.terms, self.progress, world)
+        scorer = Scorer(objective, placed.losses, room.shape, world, lockstep=placed.sharded)
+        self.validator = Validator(run, scorer, room, model, len(order.examples))
+        peak = performance.peak_tflops or peak_tflops(world.hardware, dtype)
+        self.journal = Journal(self.folder.metrics, objective.terms, self.progress, world, peak)
         self.writer = checkpoints.Writer(self.folder, run.settings.checkpoint.keep_last)
 
         facts = {
@@ -68,7 +76,8 @@ class Trainer:
             "hardware": world.hardware,
             "precision": str(dtype).removeprefix("torch."),
             "parameters": sum(parameter.numel() for parameter in placed.parameters.values()),
-            "micro_batch_tokens": shape.tokens,
+            "compiled": compiled,
+            "micro_batch_tokens": room.shape.tokens,
             "setup_seconds": round(time.monotonic() - began, 2),
         }
         self.record = LaunchRecord(run, **facts) if world.is_first else None
@@ -82,6 +91,25 @@ class Trainer:
             layout,
         )
         log.info("%s", "\n".join(describe_mix(run, order, self.progress.step)))
+
+    def _room(self, model: Any, dtype: torch.dtype) -> Room:
+        objective, world, performance = self.objective, self.world, self.run.settings.performance
+        needs = (objective.holds_logits, objective.packs, world.size)
+        shape = micro_batch_shape(performance, model, objective.max_length, world.device, dtype, *needs)
+        # What did not fit says nothing of other hardware or settings.
+        conditions = [world.hardware, str(dtype), shape.tokens, performance.activation_checkpointing]
+        conditions.append(world.size if performance.shard_weights else 1)
+        return Room(shape, self.folder.path / f"micro-batch-{digest(conditions)}.json")
+
+    def _place(self, model: Any, dtype: torch.dtype) -> Placed:
+        performance = self.run.settings.performance
+        if performance.activation_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise UserError(f"{type(model).__name__} has no activation checkpointing. Turn the setting off.")
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        cast_exact_buffers(model, dtype)
+        layout = Sharded if performance.shard_weights and self.world.size > 1 else Replicated
+        return layout(Losses(self.objective, model).train(), dtype, self.world)
 
     def _starting_point(self) -> tuple[Path | None, Progress]:
         run, origin = self.run, Path(self.run.origin) if self.run.origin else None
@@ -116,7 +144,8 @@ class Trainer:
             sync(self.folder.metrics)  # a checkpoint must not outlive the lines before it
             record = {"fingerprint": self.run.fingerprint, "progress": asdict(progress)}
             self.writer.start(progress.step, {WEIGHTS: weights, OPTIMIZER_STATE: state}, record, keep)
-            self.record.update(to_step=progress.step)
+            self._compile_cache.save()
+            self.record.update(to_step=progress.step, compiled_graphs=graphs_compiled())
 
     def close(self, ending: str) -> None:
         on_gpu = self.world.device.type == "cuda"

@@ -10,11 +10,11 @@ from torch import Tensor
 from textkiln.cluster.pulse import Phase
 from textkiln.cluster.world import World
 from textkiln.config.schedule import learning_rate
-from textkiln.objectives.base import Objective, to_device
 from textkiln.stream.permutation import hashed
-from textkiln.training.loader import Update
+from textkiln.training.loader import Update, Updates
 from textkiln.training.optimizers import build_optimizer, prepare_step
 from textkiln.training.parallel import Placed
+from textkiln.training.passes import Passes
 
 OPTIMIZER_STATE = "optimizer.safetensors"
 
@@ -23,9 +23,11 @@ _STEPS_TO_DOUBLE_SCALE = 1000
 
 
 class Updater:
-    def __init__(self, objective: Objective, placed: Placed, dtype: torch.dtype, world: World) -> None:
-        self._objective, self._run, self._world, self.placed = objective, objective.run, world, placed
-        self._optimizer = build_optimizer(self._run.settings.optimizer, placed)
+    def __init__(self, placed: Placed, updates: Updates, dtype: torch.dtype, compiled: bool, world: World) -> None:
+        self._objective, self._updates, self._world, self.placed = placed.losses.objective, updates, world, placed
+        self._run = self._objective.run
+        self._optimizer = build_optimizer(self._run.settings.optimizer, placed, compiled)
+        self.passes = Passes(placed, world)
         self._scales_loss = dtype == torch.float16
         self.loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
 
@@ -39,53 +41,65 @@ class Updater:
         The result stays on the device: only fp16 makes the host wait here.
         """
         settings = self._run.settings.optimizer
-        sums, norm = self.accumulate(step, update, counts, most_batches)
+        sums, gradients, norm = self.accumulate(step, update, counts, most_batches)
         # An overflow repeats the update with a smaller scale. Dropping it would make the data depend on the card.
         while self._scales_loss and self.loss_scale > 1 and not norm.isfinite():
             self.loss_scale /= 2
-            sums, norm = self.accumulate(step, update, counts, most_batches)
+            sums, gradients, norm = self.accumulate(step, update, counts, most_batches)
         if self._scales_loss and step % _STEPS_TO_DOUBLE_SCALE == 0:
             self.loss_scale *= 2
         if settings.clip_norm:
-            torch._foreach_mul_(self._gradients(), (settings.clip_norm / (norm + 1e-6)).clamp(max=1))
+            torch._foreach_mul_(gradients, (settings.clip_norm / (norm + 1e-6)).clamp(max=1))
         prepare_step(self._optimizer, settings, step, self.rate(step))
         self._optimizer.step()
+        self.placed.after_step()
         return torch.cat([sums, norm[None]])
 
+    @torch.no_grad()
     def accumulate(
         self, step: int, update: Update, counts: Sequence[float], most_batches: int
-    ) -> tuple[Tensor, Tensor]:
-        """Leave the gradient of the whole update's loss in the parameters."""
-        world, terms, batches = self._world, self._objective.terms, update["batches"]
-        self._optimizer.zero_grad()
-        # Dropout is seeded by the step, so a checkpoint needs no generator state.
-        torch.manual_seed(int(hashed(self._run.settings.seed, step, world.rank)[0]))
-        sums = torch.zeros(len(terms), device=world.device)
-        passes = most_batches if self.placed.sharded else max(1, len(batches))
-        for index in range(passes):
-            real, last = index < len(batches), index == passes - 1
-            world.pulse.at(Phase.COMPUTING)
-            self.placed.before_pass(last)
-            losses = self.placed.losses(to_device(batches[index] if real else update["filler"], world.device))
-            factor = real * self.loss_scale * world.size  # FSDP averages over ranks
-            parts = [losses[term] * (factor / (count or 1)) for term, count in zip(terms, counts, strict=True)]
-            if last:
-                world.pulse.at(Phase.REDUCING_GRADIENTS)
-            torch.stack(parts).sum().backward()
-            if real:
-                sums += torch.stack([losses[term].detach() for term in terms])
-        gradients = self._gradients()
+    ) -> tuple[Tensor, list[Tensor], Tensor]:
+        """Leave the gradient of the whole update's loss in the parameters. Gives terms, gradients and their norm."""
+        room = self._updates.room
+        while True:
+            update = self._updates.fitted(step, update)
+            try:
+                sums = self._run_passes(step, update, counts, most_batches)
+                break
+            except torch.OutOfMemoryError:
+                room.shrink(update["examples"])
+                if self.placed.sharded:  # the other ranks wait within this pass, so all must be launched again
+                    raise
+            self.passes.release_memory()
+        self._world.pulse.at(Phase.REDUCING_GRADIENTS)
+        gradients = self.placed.reduce_gradients()
         if self._scales_loss:
             torch._foreach_div_(gradients, self.loss_scale)
         square = torch.stack(torch._foreach_norm(gradients)).square().sum()
         if self.placed.sharded:
             torch.distributed.all_reduce(square)
-        return sums, square.sqrt()
+        return sums, gradients, square.sqrt()
 
-    def _gradients(self) -> list[Tensor]:
-        """This rank's parts, as plain tensors."""
-        gradients = [parameter.grad for parameter in self.placed.parameters.values() if parameter.grad is not None]
-        return [getattr(gradient, "_local_tensor", gradient) for gradient in gradients]
+    @torch.enable_grad()
+    def _run_passes(self, step: int, update: Update, counts: Sequence[float], most_batches: int) -> Tensor:
+        world, batches = self._world, update["batches"]
+        self.placed.clear_gradients()
+        # Dropout is seeded by the step, so a checkpoint needs no generator state. torch.manual_seed is much slower.
+        seed = int(hashed(self._run.settings.seed, step, world.rank)[0])
+        torch.default_generator.manual_seed(seed)
+        if world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        sums = torch.zeros(len(counts), device=world.device)
+        passes = most_batches if self.placed.sharded else max(1, len(batches))
+        scale = self.loss_scale * (world.size if self.placed.sharded else 1)  # FSDP averages over ranks
+        for index in range(passes):
+            world.pulse.at(Phase.COMPUTING)
+            real = index < len(batches)
+            factors = [real * scale / (count or 1) for count in counts]
+            terms = self.passes.run(batches[index] if real else update["filler"], factors, last=index == passes - 1)
+            if real:
+                sums += terms
+        return sums
 
     @torch.no_grad()
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -3,22 +3,25 @@
 import math
 from typing import Any
 
+import torch
+
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Sample, Scorer
 from textkiln.training.journal import Progress
+from textkiln.training.memory import Room
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "cross_entropy")
 
 
 class Validator:
-    def __init__(self, run: ResolvedRun, scorer: Scorer, model: Any, examples_per_epoch: int) -> None:
+    def __init__(self, run: ResolvedRun, scorer: Scorer, room: Room, model: Any, examples_per_epoch: int) -> None:
         settings = run.settings
         samples = {
             name: Sample.of(dataset, "valid", settings.validation.examples) for name, dataset in run.datasets.items()
         }
         self._samples = {name: sample for name, sample in samples.items() if sample}
-        self._scorer, self._model, self._metric = scorer, model, settings.checkpoint.keep_best
+        self._scorer, self._room, self._model, self._metric = scorer, room, model, settings.checkpoint.keep_best
         self._every = settings.validation.every_steps
         self._epochs_per_step = settings.batch_size / examples_per_epoch
         if self._metric and not self._samples:
@@ -35,7 +38,9 @@ class Validator:
     def validate(self, progress: Progress) -> dict[str, Any]:
         """Entries for the step's line of metrics. Notes in `progress` if this step is the best so far."""
         self._model.eval()
-        tallies = {name: list(self._scorer.score(sample).values()) for name, sample in self._samples.items()}
+        self._scorer.shape = self._room.shape
+        with torch.compiler.set_stance("force_eager"):  # compiling for it would take longer than it saves
+            tallies = {name: list(self._scorer.score(sample).values()) for name, sample in self._samples.items()}
         self._model.train()
         overall = self._scorer.metrics(tally for corpus in tallies.values() for tally in corpus)
         if (metric := self._metric) and math.isfinite(overall.get(metric, math.nan)):

@@ -1,0 +1,66 @@
+"""Time textkiln and its peers side by side, on the same real text. docs/speed.md has the method and the figures."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from speed.workloads import ROOT, WORKLOADS, prepare
+
+from textkiln.training.record import versions
+
+CPU_ROWS = ("preprocess", "bart-examples", "bert-examples", "train-cpu")
+SIDES = ("ours", "peer", "best")
+
+
+def parse() -> argparse.Namespace:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--json", type=Path, help="write the rows to this file")
+    common.add_argument("--data", type=Path, default=ROOT.parent / "shared/data", help="the reference data")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = parser.add_subparsers(dest="part", required=True)
+    cpu, gpu = (parts.add_parser(part, parents=[common]) for part in ("cpu", "gpu"))
+    cpu.add_argument("--only", nargs="+", choices=CPU_ROWS, default=list(CPU_ROWS))
+    cpu.add_argument("--peers", type=Path, default=ROOT / ".peers", help="where the peers are, or get installed")
+    gpu.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    gpu.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="best is the compiled peer")
+    gpu.add_argument("--together", action="store_true", help="compile all rows at once; needs about 130 GiB")
+    gpu.add_argument("--details", action="store_true", help="also time our kernels and a checkpoint")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse()
+    if not (data := options.data.resolve()).is_dir():
+        sys.exit(f"There is no folder {data}. Name the reference data with --data.")
+    output = options.json and options.json.resolve()
+    if options.part == "cpu":
+        from speed import cpu
+
+        peers = options.peers.resolve()
+    else:
+        import torch
+        from speed import gpu
+
+        if not torch.cuda.is_available():
+            sys.exit("PyTorch sees no GPU.")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        if options.part == "cpu":
+            rows = cpu.measure(options.only, data, peers)
+        else:
+            rows = gpu.measure(prepare(options.only, data), options.sides, options.together, options.details)
+        os.chdir(ROOT)
+    if output:
+        output.write_text(json.dumps([row | {"versions": versions()} for row in rows], indent=1) + "\n")
+    for row in rows:
+        figures = (f"{key} {row[key]:,.2f}" for key in ("ours", "peer", "ratio", "ratio_to_best") if row.get(key))
+        print(f"{row['name']:14} {row['unit']}: {', '.join(figures)}")
+    if any("error" in side for row in rows for side in row.get("details", {}).values()):
+        sys.exit("A side has failed.")
+
+
+if __name__ == "__main__":
+    main()

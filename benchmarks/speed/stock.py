@@ -1,0 +1,99 @@
+"""The peer: Transformers' classes with their own loss, under autocast, on the examples that our trainer gets."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers.optimization import Adafactor
+
+from textkiln.config.run import ResolvedRun
+from textkiln.objectives import objective_of
+from textkiln.stream.batching import Shape
+from textkiln.stream.draw import Draw
+from textkiln.stream.order import Order
+from textkiln.training.optimizers import prepare_step
+
+Inputs = dict[str, Tensor]
+_IGNORED = -100
+
+
+class Stock:
+    def __init__(self, run: ResolvedRun, device: torch.device, compiled: bool = False, autocast: bool = True) -> None:
+        self._run, self._device, self._autocast = run, device, autocast
+        self._objective, self._order = objective_of(run), Order.of(run)
+        torch.manual_seed(run.settings.seed)
+        self.model = self._objective.build_model().to(device).train()
+        self.loss = torch.compile(self._loss) if compiled else self._loss
+
+        settings, named = run.settings.optimizer, dict(self.model.named_parameters())
+        exempt = {name for name in named if any(part in name for part in settings.no_decay)}
+        groups = [
+            {
+                "params": [parameter for name, parameter in named.items() if (name in exempt) == spared],
+                "weight_decay": decay,
+            }
+            for spared, decay in ((False, settings.weight_decay), (True, 0.0))
+        ]
+        self._optimizer = (
+            Adafactor(groups, settings.lr, scale_parameter=False, relative_step=False)
+            if settings.kind == "adafactor"
+            else torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+        )
+
+    def batches(self, step: int, micro_batch: int) -> tuple[list[Inputs], int]:
+        """An update's micro-batches, in the order of the stream and each padded to its longest; and its real tokens."""
+        objective, settings, start = self._objective, self._run.settings, self._run.first_example(step)
+        draws = (
+            Draw(self._order.examples, int(index), settings.seed, start + slot, slot, settings.batch_size)
+            for slot, index in enumerate(self._order.indices(start, settings.batch_size))
+        )
+        examples, shape = list(map(objective.example, draws)), Shape(2**31, objective.max_length)
+        made = [
+            objective.collate(examples[at : at + micro_batch], shape) for at in range(0, len(examples), micro_batch)
+        ]
+        return list(map(self._inputs, made)), sum(batch["tokens"] for batch in made)
+
+    def _inputs(self, batch: dict[str, Any]) -> Inputs:
+        if "sigma" in batch:
+            arrays = {key: batch[key] for key in ("input_ids", "sigma", "labels")}
+        else:
+            labels = np.full(batch.get("target", batch.get("input_ids")).shape, _IGNORED)
+            labels.flat[batch["scored"] + ("real" not in batch)] = batch["labels"]  # causal models shift their own
+            arrays = {"input_ids": batch.get("source", batch.get("input_ids")), "labels": labels}
+            arrays |= {"attention_mask": batch["real"].astype(np.int64)} if "real" in batch else {}
+            if "swapped" in batch:
+                arrays |= {"token_type_ids": batch["segments"], "next_sentence_label": batch["swapped"]}
+        return {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
+
+    def _loss(self, inputs: Inputs) -> Tensor:
+        with torch.autocast(self._device.type, torch.bfloat16) if self._autocast else nullcontext():
+            if not (smoothing := self._objective.head.smoothing):
+                return self.model(**inputs, use_cache=False).loss
+            labels, others = inputs["labels"], {key: value for key, value in inputs.items() if key != "labels"}
+            shifted = functional.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self.model.config.pad_token_id)
+            logits = self.model(**others, decoder_input_ids=shifted, use_cache=False).logits
+            return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=smoothing)
+
+    def update(self, step: int, batches: list[Inputs], rate: float) -> Tensor:
+        settings, total = self._run.settings.optimizer, torch.zeros((), device=self._device)
+        for inputs in batches:
+            (loss := self.loss(inputs) / len(batches)).backward()
+            total += loss.detach()
+        if settings.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip_norm)
+        prepare_step(self._optimizer, settings, step, rate)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return total
+
+
+def to_one_shape(batches: list[Inputs]) -> None:
+    """Pad all to the longest, so that the compiler can make kernels for that shape alone."""
+    for key in [key for key, tensor in batches[0].items() if tensor.dim() == 2]:
+        longest = -(-max(inputs[key].shape[1] for inputs in batches) // 8) * 8
+        for inputs in batches:
+            missing = longest - inputs[key].shape[1]
+            inputs[key] = functional.pad(inputs[key], (0, missing), value=_IGNORED if key == "labels" else 0)

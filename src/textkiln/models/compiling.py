@@ -1,0 +1,67 @@
+"""Compiling a model's layers, and keeping what was compiled for the next launch."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.utils import counters
+from torch.fx.experimental import _config as shapes
+
+from textkiln.config.performance import Performance
+from textkiln.files import atomic_file, digest
+from textkiln.models.loading import layers_of
+
+log = logging.getLogger(__name__)
+
+
+def should_compile(performance: Performance, device: torch.device) -> bool:
+    if not (device.type == "cuda" if performance.compile is None else performance.compile):
+        return False
+    try:
+        torch.compile(_trial)(torch.ones(2, device=device))
+    except Exception as error:  # of many kinds: no Triton, too old a card, no C compiler, no Python headers
+        reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        log.info("Not compiling, which is slower, as a trial failed on this node: %s", reason)
+        return False
+    return True
+
+
+def _trial(values: torch.Tensor) -> torch.Tensor:
+    return values * 2 + 1
+
+
+def compile_layers(model: Any, one_length: bool) -> None:
+    """For any size from the start, so that a rare one compiles nothing in mid-run. One length is worth own kernels."""
+    # Layers of one class share the limit. Sizes that happen to be equal at first must not be taken to stay so.
+    torch._dynamo.config.recompile_limit, torch._dynamo.config.specialize_float = 64, True
+    shapes.use_duck_shape = False
+    for layer in layers_of(model):
+        layer.compile(dynamic=None if one_length else True)
+
+
+def graphs_compiled() -> int:
+    """In this process."""
+    return counters["stats"]["unique_graphs"]
+
+
+class CompileCache:
+    """One file in the run's folder. PyTorch's own cache is on the node, and does not suit a shared file system."""
+
+    def __init__(self, folder: Path, hardware: str) -> None:
+        self._path = folder / f"compiled-{digest([torch.__version__, hardware])}.bin"
+        self._saved = graphs_compiled()
+
+    def load(self) -> None:
+        try:
+            if self._path.exists():
+                torch.compiler.load_cache_artifacts(self._path.read_bytes())
+        except Exception as error:  # whatever is wrong with it, compiling again is the remedy
+            log.warning("Compiling anew, as %s cannot be used: %s", self._path, error)
+
+    def save(self) -> None:
+        """If anything has been compiled since the last time."""
+        if self._saved != graphs_compiled() and (artifacts := torch.compiler.save_cache_artifacts()):
+            with atomic_file(self._path) as partial:
+                partial.write_bytes(artifacts[0])
+        self._saved = graphs_compiled()

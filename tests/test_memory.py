@@ -1,0 +1,62 @@
+"""Running out of memory costs no work."""
+
+import pytest
+import torch
+from support import changed, metrics, on_ranks, state, train
+from test_training import NO_DROPOUT
+
+from textkiln.cluster.world import World
+from textkiln.errors import UserError
+from textkiln.training.loop import train as loop
+from textkiln.training.trainer import Trainer
+
+
+def train_with_room_for(run, most_rows, world):
+    """Rank 0 fails late in a backward pass, when the decoder's gradients have gone to the other ranks."""
+    trainer, rows = Trainer(run, world), []
+    losses = trainer.updater.placed.losses
+
+    def fail(_):
+        if rows[-1] > most_rows and world.is_first:
+            raise torch.OutOfMemoryError
+
+    losses.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]["source"])))
+    losses.model.model.encoder.layernorm_embedding.weight.register_hook(fail)
+    loop(trainer, run.steps)
+    trainer.close("finished")
+    return trainer.updates.room.shape.tokens, Trainer(run, world).updates.room.shape.tokens
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_rank_that_runs_out_of_memory_goes_on_with_smaller_micro_batches(lab, ranks):
+    settings = {"batch_size": 12, "optimizer": {"eps": 1e-5}, "validation": {"examples": 0}}
+    roomy = lab.add_run(model=NO_DROPOUT, **settings).resolve()
+    tight = lab.resolve(folder="tight")
+    train(roomy)
+    at_the_end, at_the_next_launch = on_ranks(ranks, train_with_room_for, tight, 3)
+    assert 32 < at_the_end == at_the_next_launch <= 4 * 32
+    torch.testing.assert_close(state(tight), state(roomy), atol=2e-5, rtol=1e-3)
+    assert [line["tokens"] for line in metrics(tight)] == [line["tokens"] for line in metrics(roomy)]
+
+
+def test_without_room_for_one_example_the_remedies_are_named(lab):
+    with pytest.raises(UserError, match=r"even with one example.*activation_checkpointing"):
+        train_with_room_for(lab.add_run().resolve(), 0, World())
+
+
+def train_in_little_memory(run, world):
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+    train(run, world=world)
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_really_runs_out_of_memory_gives_the_same_losses(lab):
+    sizes = NO_DROPOUT | {"layers": 4, "width": 256, "heads": 4}
+    on_gpu = {"precision": "auto", "device": "auto", "compile": False}
+    roomy = lab.add_run(model=sizes, max_length=128, batch_size=256, optimizer={"lr": 1e-4}).resolve()
+    tight = changed(lab.resolve(folder="tight"), performance=on_gpu)
+    on_ranks(1, train, changed(roomy, performance=on_gpu), None, device="cuda")
+    on_ranks(1, train_in_little_memory, tight, device="cuda")
+    assert list(lab.path.glob("tight/micro-batch-*.json"))
+    losses = [[line["loss"] for line in metrics(run)] for run in (tight, roomy)]
+    assert losses[0] == pytest.approx(losses[1], abs=0.01)
