@@ -1,4 +1,5 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from textkiln.shards.indexed import IndexedWriter
 from textkiln.tokenization import trainers
 from textkiln.tokenization.sample import sample_sentences
 from textkiln.tokenization.vocabulary import Vocabulary
+from textkiln.tokenization.words import WordEncoder, stops_at_spaces
 
 KINDS = ["unigram", "bpe", "byte-bpe", "wordpiece"]
 SPECIALS = "Write <s> or </s>, <mask>, <pad>, [MASK] and [SEP] here."
@@ -37,6 +39,30 @@ def test_stock_loading_gives_the_same_ids_and_keeps_case_and_accents(lab, kind):
     ).input_ids
     assert vocabulary.decode(vocabulary.encode(texts)[0]) == texts[0]
     assert vocabulary.word_starts[vocabulary.encode(texts)[0]].sum() == 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"kind": kind} for kind in KINDS),
+        *({"kind": kind, "normalization": "nmt-nfkc", "strip_accents": True, "split_digits": True} for kind in KINDS),
+        {"kind": "byte-bpe", "normalization": "none", "lowercase": True},
+        {"pretrained": "FacebookAI/roberta-base"},
+        {"pretrained": "google-bert/bert-base-uncased"},
+    ],
+    ids=str,
+)
+def test_encoding_word_by_word_gives_the_ids_of_whole_sentences(lab, settings, request):
+    if "pretrained" in settings:
+        request.getfixturevalue("hub")
+    vocabulary, _ = build(lab, **settings)
+    assert stops_at_spaces(json.loads((FOLDER / "tokenizer.json").read_bytes()))
+    odd = [*"\n\t\x01\xa0\u200b\u0301\u3000\ufeff¨‾▁ĠΣ語ำﷺ'.,7", "'s", "<mask>", "1984", "x" * 300]
+    choose, encoder = random.Random(0).choices, WordEncoder(vocabulary)
+    for extra in ([], [], ["\0"]):
+        bits = [*odd, *extra, *[" "] * 20, *["the", "Sjöar", "object"] * 10]
+        texts = [*paragraphs()[:50], *("".join(choose(bits, k=length % 9)) for length in range(3000))]
+        assert encoder.encode(texts).to_pylist() == vocabulary.encode(texts)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,5 +1,6 @@
 """The GPU rows. Each side is a process of its own, and has the card and two CPU cores to itself while it is timed."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from textkiln.config.run import ResolvedRun
 from textkiln.models.compiling import graphs_compiled
 from textkiln.training.loop import train
 from textkiln.training.memory import Room
+from textkiln.training.passes import Passes
 from textkiln.training.trainer import Trainer
 
 _TIMINGS = 5
@@ -69,10 +72,13 @@ def _median(lines: list[dict[str, Any]], key: str) -> float:
 def ours(name: str, run: ResolvedRun, turns: Turns, details: bool) -> dict[str, Any]:
     began, workload = time.monotonic(), WORKLOADS[name]
     trainer, steps = Trainer(run, World(device=torch.device("cuda", 0))), workload.updates_per_timing
+    shape = trainer.updates.room.shape
     _train_for(trainer, 2)
     first_compiled, warm_up = graphs_compiled(), time.monotonic() - began
-    _train_for(trainer, 6 * steps - 2)
     with turns.mine():
+        # If the others left it short of memory, it has adapted to that.
+        trainer.updates.room, trainer.updater.passes = Room(shape), Passes(trainer.updater.placed, trainer.world)
+        _train_for(trainer, workload.warm_up_timings * steps - 2)
         torch.cuda.reset_peak_memory_stats()
         lines = _train_for(trainer, (1 + _TIMINGS) * steps)
         figures = {key: _median(lines, key) for key in ("tokens_per_second", "tflops", "mfu")} | {
@@ -89,6 +95,7 @@ def ours(name: str, run: ResolvedRun, turns: Turns, details: bool) -> dict[str, 
             figures |= _checkpoint_cost(trainer, steps, figures["tokens_per_second"])
         figures["peak_gib_at_peer_micro_batch"] = _peak_at(trainer, workload.micro_batch)
         del trainer
+        gc.collect()
     return figures
 
 
@@ -120,7 +127,7 @@ def _peak_at(trainer: Trainer, micro_batch: int) -> float:
     """Without graphs, whose memory the allocator does not count as in use."""
     trainer.updater.passes.release_memory()
     shape = trainer.updates.room.shape
-    trainer.updates.room = Room(type(shape)(**vars(shape) | {"tokens": micro_batch * shape.max_length}))
+    trainer.updates.room = Room(replace(shape, tokens=micro_batch * shape.max_length))
     torch.cuda.reset_peak_memory_stats()
     with torch.compiler.set_stance("eager_on_recompile"):
         _train_for(trainer, 2)

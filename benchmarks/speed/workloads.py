@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     micro_batch: int
     """The original script's."""
     updates_per_timing: int
+    warm_up_timings: int = 2
 
 
 _NOVELS = {"files": "pretrain_sv/*.jsonl.gz", "language": "sv"}
@@ -49,6 +50,7 @@ WORKLOADS = {
         250112,
         2,
         12,
+        warm_up_timings=12,  # its many shapes each get a CUDA graph
     ),
     "gpt2": Workload(
         {"files": "e2e_nlg/pairs.csv", "columns": {"source": "source", "target": "target"}},

@@ -16,28 +16,30 @@ from textkiln.shards.indexed import Indexed, IndexedWriter
 from textkiln.shards.layouts import LAYOUTS
 from textkiln.tokenization.sample import sample_to_measure
 from textkiln.tokenization.vocabulary import Vocabulary, describe
+from textkiln.tokenization.words import WordEncoder
 
 log = logging.getLogger(__name__)
 
 
 def encode_shards(tokenizer: str, parts: list[str]) -> None:
     vocabulary = Vocabulary(Path(tokenizer))
+    encoder = WordEncoder(vocabulary)
     for part in parts:
         if not (shard := store.shard(vocabulary.digest, part)).exists():
             with atomic_folder(shard) as partial:
-                tokens = _encode(Part(part), vocabulary, partial)
+                tokens = _encode(Part(part), encoder, vocabulary.size, partial)
             log.info("%s: %s tokens", shard, f"{tokens:,}")
 
 
-def _encode(part: Part, vocabulary: Vocabulary, folder: Path) -> int:
-    writers = {role: IndexedWriter(folder / role, vocabulary.size) for role in part.roles if role in TEXT_ROLES}
+def _encode(part: Part, encoder: WordEncoder, size: int, folder: Path) -> int:
+    writers = {role: IndexedWriter(folder / role, size) for role in part.roles if role in TEXT_ROLES}
     classes: dict[str, int] = {}
     labels: list[int] = []
     weights: list[float] = []
     for group in part:
         for role, writer in writers.items():
             sentences = [sentence for document in group[role] for sentence in document]
-            writer.add(vocabulary.encode(sentences), [len(document) for document in group[role]])
+            writer.add(encoder.encode(sentences), [len(document) for document in group[role]])
         labels += [classes.setdefault(label, len(classes)) for label in group.get("label", ())]
         weights += group.get("weight", ())
     for writer in writers.values():

@@ -1,7 +1,6 @@
 """Megatron's sentence-level .bin/.idx files. The layout is in docs/design.md."""
 
 import bisect
-import itertools
 import mmap
 import struct
 from collections.abc import Sequence
@@ -27,9 +26,12 @@ class IndexedWriter:
 
     def add(self, sentences: Sequence[Sequence[int]], sentences_per_document: Sequence[int]) -> None:
         """Sentences without tokens are left out. Their document keeps its place, so that roles stay aligned."""
-        lengths = np.fromiter(map(len, sentences), "<i4", len(sentences))
+        import pyarrow as pa  # not for ranks, which only read
+
+        ids = pa.array(sentences, pa.list_(pa.int32()))
+        lengths = ids.value_lengths().to_numpy().astype("<i4")
         documents = np.repeat(np.arange(len(sentences_per_document)), sentences_per_document)
-        tokens = np.fromiter(itertools.chain.from_iterable(sentences), _TOKEN_TYPES[self._code], lengths.sum())
+        tokens = ids.flatten().to_numpy().astype(_TOKEN_TYPES[self._code])
         self._bin.write(tokens.tobytes())
         self._lengths.append(lengths[lengths > 0])
         self._document_sizes.append(np.bincount(documents[lengths > 0], minlength=len(sentences_per_document)))

@@ -103,6 +103,10 @@ class Vocabulary:
         """Without special tokens: text that spells one is encoded as text."""
         return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def normalize(self, text: str) -> str:
+        normalizer = self._encoder.normalizer
+        return normalizer.normalize_str(text) if normalizer else text
+
     def wrap(self, ids: np.ndarray, max_length: int) -> np.ndarray:
         """Cut to length, with the special tokens that the tokenizer itself puts around a text."""
         kept = ids[: max_length - len(self.prefix) - len(self.suffix)]
