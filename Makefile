@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-all lint install
+.PHONY: run test test-slow test-all lint install fairseq
 
 run: install
 	$(BIN)/snakemake --cores all
@@ -14,6 +14,10 @@ test-slow: install
 	$(BIN)/pytest --numprocesses 3 -m slow
 
 test-all: lint test test-slow
+
+# Real fairseq for the slow tests, built as a user builds it. This needs conda.
+fairseq: install
+	$(BIN)/snakemake fairseq --sdm conda --cores 1 --directory .venv/fairseq
 
 lint: install
 	$(BIN)/ruff check .

@@ -30,8 +30,9 @@ from textkiln.config.source import merge
 from textkiln.corpus.readers import read_rows
 from textkiln.corpus.sources import EXAMPLE, find_files
 from textkiln.errors import UserError
+from textkiln.files import read_record
 from textkiln.planning.plan import Plan
-from textkiln.store import RunFolder
+from textkiln.store import FAIRSEQ_RECORD, RunFolder
 from textkiln.training.loop import work
 
 ROOT = Path(__file__).parents[1]
@@ -103,6 +104,13 @@ def shared(path):
     if not (SHARED / path).exists():
         unavailable(f"the reference data ../shared/{path}")
     return SHARED / path
+
+
+def fairseq_python():
+    """The one that `make fairseq` has built, or else that in TEXTKILN_TEST_FAIRSEQ."""
+    if (record := ROOT / ".venv/fairseq" / FAIRSEQ_RECORD).exists():
+        return read_record(record)["python"]
+    return os.environ.get("TEXTKILN_TEST_FAIRSEQ") or unavailable("fairseq, from `make fairseq`")
 
 
 @cache
@@ -224,7 +232,7 @@ RANK_MODULES = {
 
 
 def _execute(job, orders):
-    if module := RANK_MODULES.get(job.rule):
+    if (module := RANK_MODULES.get(job.rule)) and "data_bin" not in orders:  # fairseq runs in its own Python
         importlib.import_module(f"textkiln.{module}").work(ResolvedRun(**orders["run"]), orders, World())
         return
     logger = logging.getLogger("textkiln")

@@ -18,5 +18,6 @@ set-resources:
   inspect_files: {mem_mb: 2000, runtime: 120}
   index_in_place: {mem_mb: 4000, runtime: 240}
   convert_checkpoint: {mem_mb: 24000, runtime: 60}
+  write_data_bin: {mem_mb: 4000, runtime: 240}
   score_text: {mem_mb: 8000, runtime: 240}
   export_model: {mem_mb: 24000, runtime: 60}

@@ -22,8 +22,11 @@ def digest(value: Any) -> str:
 
 
 def file_sha256(path: Path) -> str:
+    checksum = hashlib.sha256()  # fairseq's Python has no hashlib.file_digest
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(2**20):
+            checksum.update(block)
+    return checksum.hexdigest()
 
 
 def sync(path: Path) -> None:

@@ -8,11 +8,13 @@ from textkiln.files import read_record
 RESULTS = Path("results")
 STORE = RESULTS / "store"
 JOBS = RESULTS / ".jobs"
+FAIRSEQ_RECORD = STORE / "fairseq.json"
 SCORES = RESULTS / "scores.csv"
 REPORT = RESULTS / "report.html"
 
 TOKENIZER_RECORD = "textkiln.json"
 CHECKPOINT_RECORD = "checkpoint.json"
+FAIRSEQ_STATE = "checkpoint.pt"
 EXPORT_RECORD = "provenance.json"
 PRETRAINED_RECORD = "origin.json"
 
@@ -99,7 +101,8 @@ class RunFolder:
     def explain_divergence(self, name: str) -> str:
         cause = read_record(self.diverged)["cause"] if self.diverged.exists() else "the loss is not finite"
         steps = self.saved_steps()
-        branch = f"add a run with `continue_from: {name}@{steps[-1]}` and a" if steps else "set a"
+        can_branch = steps and not (self.checkpoint(steps[-1]) / FAIRSEQ_STATE).exists()
+        branch = f"add a run with `continue_from: {name}@{steps[-1]}` and a" if can_branch else "set a"
         return (
             f"Run {name} diverged: {cause}. That state was not saved, and the run is not tried again. To recover, "
             f"{branch} lower optimizer.lr, an optimizer.clip_norm or skip_steps. "

@@ -48,6 +48,10 @@ class Launcher:
 
         With `last_step`, the ranks train: they are shown as a progress bar, and can be asked to save and stop.
         """
+        return self.run_program(["textkiln.cluster.rank", module, str(orders)], output, last_step)
+
+    def run_program(self, program: list[str], output: Path, last_step: int | None) -> Ending:
+        """`program` is a module with its arguments. It must keep a `Pulse`."""
         launch, command = self._slurm_launch() if self.on_slurm else self._local_launch()
         ranks = launch.ranks_per_node
         threads = max(1, (self.resources.slurm_cpus if self.on_slurm else self._cores) // ranks)
@@ -61,7 +65,7 @@ class Launcher:
             tail.seek(0, os.SEEK_END)
             # In a session of their own, the ranks hear of Ctrl-C from us and can save in peace.
             process = subprocess.Popen(
-                self._on_each_node([*command, "-m", "textkiln.cluster.rank", module, str(orders)], launch),
+                self._on_each_node([*command, "-m", *program], launch),
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,

@@ -44,6 +44,8 @@ def main(module: str, orders_file: str) -> None:
         gc.enable()
         orders = read_record(Path(orders_file))
         run = ResolvedRun(**orders["run"])
+        if module == "textkiln.training.loop" and run.settings.engine == "fairseq":
+            raise UserError(f"{run.name} is trained by fairseq, which only the workflow starts.")
         world = World.join(pulse, launch.device if launch else run.settings.performance.device)
         finished = work(run, orders, world)
         world.leave()

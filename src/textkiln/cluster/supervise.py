@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,14 @@ def run_ranks(job: Job, orders: dict[str, Any], module: str) -> None:
     require_finished(Launcher(job, orders).run(module, job.orders, job.file(".out")))
 
 
-def train(job: Job, orders: dict[str, Any]) -> None:
+def _start_trainer(job: Job, orders: dict[str, Any], launcher: Launcher) -> Ending:
+    log_file = RunFolder(Path(orders["run"]["folder"])).log
+    return launcher.run("textkiln.training.loop", job.orders, log_file, orders["until"])
+
+
+def train(
+    job: Job, orders: dict[str, Any], start: Callable[[Job, dict[str, Any], Launcher], Ending] = _start_trainer
+) -> None:
     """Returns when the step is reached, or when a new job should go on: the workflow looks which, and plans again."""
     launcher, name = Launcher(job, orders), orders["run"]["name"]
     folder = RunFolder(Path(orders["run"]["folder"]))
@@ -41,7 +49,7 @@ def train(job: Job, orders: dict[str, Any]) -> None:
         return
     _wait_for_writer(folder, launcher)
     before = folder.newest_step()
-    ending = launcher.run("textkiln.training.loop", job.orders, folder.log, orders["until"])
+    ending = start(job, orders, launcher)
     if ending.message:
         with suppress(OSError), folder.log.open("a", encoding="utf-8") as file:  # the job's own log ends with a requeue
             print(ending.message, file=file)

@@ -7,6 +7,7 @@ from typing import Any
 
 from textkiln.config.base import Name, Settings
 from textkiln.config.data import Corpus, PretrainedTokenizer, TrainedTokenizer
+from textkiln.config.fairseq import ENGINE_DEFAULTS, refusals
 from textkiln.config.foreign import BINARISED_FORMATS, Binarised, lacks_tokenizer
 from textkiln.config.resources import Resources, Site
 from textkiln.config.run import Run
@@ -19,7 +20,7 @@ RECIPES = {path.stem: path for path in (Path(__file__).parent / "recipes").glob(
 SITE_FILE = Path("site.yaml")
 
 # What a branch cannot change, since it takes over the weights and the optimizer's state.
-_FIXED_IN_A_BRANCH = ("recipe", "tokenizer", "init_from")
+_FIXED_IN_A_BRANCH = ("recipe", "engine", "tokenizer", "init_from")
 
 
 class _Sections(Settings):
@@ -151,7 +152,9 @@ class _RunLoader:
         if "recipe" not in own:
             self.source.validate(Run, own, keys)  # fails, and names the key if it is only misspelt
         _require(self.source, [*keys, "recipe"], "recipe", str(own["recipe"]), RECIPES)
-        return read_yaml(RECIPES[own["recipe"]])
+        recipe = read_yaml(RECIPES[own["recipe"]])
+        by_fairseq = own.get("engine") == "fairseq" and recipe["objective"]["kind"] == "denoising"
+        return merge(recipe, ENGINE_DEFAULTS) if by_fairseq else recipe
 
     def _branch_base(self, keys: list[str], own: dict[str, Any]) -> dict[str, Any]:
         parent = self.merged[reference(str(own["continue_from"]))[0]]
@@ -160,6 +163,19 @@ class _RunLoader:
                 raise self.source.error([*keys, key], "a run with continue_from keeps this setting of its parent.")
         base = {key: value for key, value in parent.items() if key not in ("milestones", "skip_steps")}
         return merge(base, {"schedule": {"cooldown_steps": 0}})
+
+    def _check_for_fairseq(self, keys: list[str], run: Run) -> None:
+        found = list(refusals(run))
+        for name in run.data:
+            if isinstance(corpus := self.corpora[name], Binarised) and any(corpus.files.values()):
+                found.append(("data", f"its loader has no weights, which corpus '{name}' gives its files"))
+        if run.batch_size % (ranks := run.resources.nodes * run.resources.slurm_ranks):
+            found.append(("batch_size", f"it gives each of the {ranks} ranks equally many examples"))
+        if found:
+            (key, reason), others = found[0], "".join(f" Nor {key}: {reason}." for key, reason in found[1:])
+            raise self.source.error(
+                [*keys, *key.split(".")], f"`engine: fairseq` cannot honour this: {reason}.{others}"
+            )
 
     def _check(self, keys: list[str], run: Run, own: dict[str, Any]) -> None:
         for name in run.data:
@@ -174,6 +190,8 @@ class _RunLoader:
                 example = ", ".join(f"{role}: COLUMN" for role in roles)
                 message = f"{run.recipe} needs the role {min(missing)}. Give corpus '{name}' columns: {{{example}}}."
                 raise self.source.error([*keys, "data"], message)
+        if run.engine == "fairseq":
+            self._check_for_fairseq(keys, run)
         if run.steps:
             try:
                 check_length(run, run.steps)

@@ -59,6 +59,8 @@ class Resources(Placement):
     """A command in front of each node's launcher, for other kinds of container."""
     python: str | None = None
     """By default the workflow's own, or in an image its `python3`."""
+    fairseq_python: str | None = None
+    """For the ranks of `engine: fairseq`, in place of the one that `--sdm conda` builds."""
 
     @model_validator(mode="after")
     def _one_rank_per_gpu(self) -> Self:
@@ -102,7 +104,9 @@ class Site(Placement):
         site = self.gpu.model_dump(exclude_unset=True)
         own = run.model_dump(exclude_unset=True)
         if run.wants_cpu:
-            site = {key: site[key] for key in site.keys() & {"env", "setup", "image", "prefix", "python"}}
+            site = {
+                key: site[key] for key in site.keys() & {"env", "setup", "image", "prefix", "python", "fairseq_python"}
+            }
             site |= self.cpu.model_dump(exclude_unset=True)
         merged = self.model_dump(exclude={"cpu", "gpu"}) | site | own
         return Resources(**merged | {"env": site.get("env", {}) | run.env})

@@ -109,6 +109,8 @@ def _data(value: Any) -> Any:
 
 class Run(Settings):
     recipe: str
+    engine: Literal["textkiln", "fairseq"] = "textkiln"
+    """Whose trainer runs."""
     data: Annotated[dict[str, Positive | None], BeforeValidator(_data), Field(min_length=1)]
     """Each corpus with its share of examples. A list mixes corpora by their size."""
     order: Literal["mixed", "by-shard", "by-source"] = "mixed"
@@ -175,6 +177,7 @@ class Run(Settings):
 
 # The settings that determine the weights at a given step, beside the data, the tokenizer and the starting point.
 FINGERPRINTED = {
+    "engine",
     "order",
     "source_temperature",
     "skip_steps",

@@ -61,7 +61,7 @@ class Bridge:
     @property
     def run_targets(self) -> list[tuple[str, str]]:
         runs = self._project.runs if self._project else ()
-        return [(stage, run) for run in runs for stage in (*STAGES[2:-1], "pilot")]
+        return [(stage, run) for run in runs for stage in (*STAGES[2:-1], "pilot", "data_bin")]
 
     def target(self, stage: str, run: str | None = None) -> Callable[[Any], list[str]]:
         def tickets(_: Any) -> list[str]:
@@ -85,10 +85,13 @@ class Bridge:
     def log(rule: str) -> str:
         return str(Job(rule, "{job}").log)
 
-    def command(self, script: str) -> Callable[[Any], list[str]]:
+    def command(self, script: str, own_python: bool = False) -> Callable[[Any], list[str]]:
+        """With `own_python`, the script runs with our Python even in a conda environment."""
+
         def words(_: Any) -> list[str]:
             python = [sys.executable]
-            if any(method.name == "CONDA" for method in self._workflow.deployment_settings.deployment_method):
+            methods = self._workflow.deployment_settings.deployment_method
+            if not own_python and any(method.name == "CONDA" for method in methods):
                 python = ["env", f"PYTHONPATH={Path(__file__).parents[2]}", "python"]
             return [*python, "-P", str(self._home / "workflow_scripts" / script)]
 

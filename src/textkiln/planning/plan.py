@@ -94,7 +94,10 @@ class Plan:
 
     def _steps(self, stage: str, only: str | None) -> Iterable[tuple[str, Callable[[], list[Job]]]]:
         """Early stages are asked for in their own right, so that they proceed while a run waits for something else."""
-        project, depth = self.project, STAGES.index("shards" if stage == "pilot" else stage)
+        if stage == "fairseq":
+            yield stage, partial(self.runs.find_fairseq, again=True)
+            return
+        project, depth = self.project, STAGES.index("shards" if stage in ("pilot", "data_bin") else stage)
         involved = self._lineage(only) if only else list(project.runs)
         corpora = [c for c in project.corpora if not only or any(c in project.runs[run].data for run in involved)]
         tokenizers = [
@@ -109,6 +112,8 @@ class Plan:
         for name in [only] if only else involved:
             if stage == "pilot":
                 yield name, partial(self.runs.pilot, name)
+            elif stage == "data_bin":
+                yield name, partial(self.runs.show_data_bin, name)
             elif depth >= 3:
                 yield name, partial(self._run, name, stage)
 

@@ -12,7 +12,7 @@ from textkiln.config.project import reference, start_of
 from textkiln.config.resources import Resources
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
-from textkiln.files import digest
+from textkiln.files import digest, read_record
 from textkiln.planning.ledger import Pending, remembered
 from textkiln.planning.resolve import Resolver
 from textkiln.store import RunFolder
@@ -115,9 +115,42 @@ class RunPlanner:
         label = f"{name}@{step}"
         if not job and not earlier and self._on_slurm and (others := self._jobs_of_other_controllers(run)):
             return self.ledger.want("await_job", key, label, {"name": name, "slurm_jobs": others})
-        orders = self._orders(run, self.project.site.under(run.settings.resources)) | {"until": step}
+        resources = self.project.site.under(run.settings.resources)
+        orders = self._orders(run, resources) | {"until": step}
         orders["idle_launches"] = str(Job("train_run", f"{run.fingerprint}+{self.ledger.stamp}").file(".idle"))
+        if run.settings.engine == "fairseq":
+            data_bin, writing = self._data_bin(name)
+            orders |= {"data_bin": str(data_bin), "fairseq": str(store.FAIRSEQ_RECORD)}
+            needs = [*needs, *writing, *([] if resources.fairseq_python else self.find_fairseq())]
         return self.ledger.want("train_run", key, label, orders, [*needs, *data_jobs, *self.links(name)])
+
+    def find_fairseq(self, again: bool = False) -> list[Job]:
+        record = store.FAIRSEQ_RECORD
+        found = not again and record.exists() and Path(read_record(record)["python"]).exists()
+        return self.ledger.want("find_fairseq", record, "fairseq", {"record": str(record)}, done=found)
+
+    def _data_bin(self, name: str) -> tuple[Path, list[Job]]:
+        """The run's data as fairseq's folders, and the job that writes them."""
+        (datasets, data_jobs), tokenizer = self.resolver.datasets(name), self.resolver.tokenizer(name)
+        corpora = [self.resolver.data.corpus(corpus) for corpus in datasets]
+        # fairseq's own files are linked to, so it matters where they lie.
+        places = [str(Path.cwd() / c.path) if c.record.get("kind") == "fairseq" else None for c in corpora]
+        identity = [store.STAGE_VERSIONS["shards"], tokenizer.record["digest"], [c.record["digests"] for c in corpora]]
+        folder = store.STORE / "data-bin" / digest([identity, places])
+        orders = {
+            "tokenizer": str(tokenizer.path),
+            "datasets": list(map(str, datasets.values())),
+            "folder": str(folder),
+        }
+        return folder, self.ledger.want("write_data_bin", folder, name, orders, data_jobs, done=folder.exists())
+
+    def show_data_bin(self, name: str) -> list[Job]:
+        run = self.project.runs[name]
+        if any(run.objective.roles(set(self.project.corpora[corpus].roles)) != ("text",) for corpus in run.data):
+            self.ledger.tell(f"No data-bin folders for {name}: they hold plain text, and no pairs or labels.")
+            return []
+        folder, jobs = self._data_bin(name)
+        return [*jobs, *self.ledger.link(name, {store.RESULTS / "data-bin" / name: folder})]
 
     def _still_running(self, run: ResolvedRun, step: int) -> list[Job]:
         saved = [
@@ -189,6 +222,9 @@ class RunPlanner:
 
     def pilot(self, name: str) -> list[Job]:
         run, data_jobs, parent = self.resolver.resolve(name)
+        if run.settings.engine == "fairseq":
+            self.ledger.tell(f"No pilot of {name}: there is none for `engine: fairseq`.")
+            return []
         if parent and not Path(run.origin or run.initial_model or "").exists():
             self.ledger.tell(f"No pilot of {name} yet: it starts from {parent.name}, which is not trained.")
             return []

@@ -1,0 +1,102 @@
+"""Writing a run's data as `fairseq-preprocess --only-source --srcdict` writes it."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from textkiln.config.data import SPLITS
+from textkiln.errors import UserError
+from textkiln.files import atomic_folder
+from textkiln.shards.dataset import Examples
+from textkiln.shards.foreign import FAIRSEQ_EOS, FAIRSEQ_HEADER, TOKEN_TYPES, Foreign
+from textkiln.shards.indexed import MAGIC
+from textkiln.tokenization.foreign import FAIRSEQ_SPECIALS
+from textkiln.tokenization.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_ITEMS_AT_ONCE = 2**14
+
+# Lines of text: their tokens back to back, and the length of each.
+Lines = tuple[np.ndarray, np.ndarray]
+
+
+class Dictionary:
+    """A vocabulary as fairseq must see it. Ids stay as they are if the first four are <s>, <pad>, </s> and <unk>."""
+
+    def __init__(self, tokenizer: str) -> None:
+        vocabulary = Vocabulary(Path(tokenizer), needs="mask")
+        first = [vocabulary.bos, vocabulary.pad, vocabulary.eos, vocabulary.unknown]
+        if vocabulary.unknown is None or len(set(first)) < len(first):
+            raise UserError("fairseq needs a tokenizer with a start, a padding, an end and an unknown token.")
+        # Our ids in the order of fairseq's, and the reverse.
+        self.ours = np.array([*first, *(id_ for id_ in range(vocabulary.size) if id_ not in first)])
+        self.theirs = self.ours.argsort()
+        self.symbols = dict.fromkeys(FAIRSEQ_SPECIALS)
+        for id_ in self.ours[len(first) :].tolist():
+            token = "<mask>" if id_ == vocabulary.mask else vocabulary.tokens[id_]
+            fits_a_line = token.split() == [token] and token not in self.symbols
+            self.symbols[token if fits_a_line else f"<token-{id_}>"] = None
+
+    def write(self, folder: Path) -> None:
+        """Training does not read the counts."""
+        lines = (f"{symbol} 1\n" for symbol in list(self.symbols)[len(FAIRSEQ_SPECIALS) :])
+        (folder / "dict.txt").write_text("".join(lines), encoding="utf-8")
+
+    def binarise(self, batches: Iterable[Lines], prefix: Path) -> None:
+        code = 8 if len(self.ours) < 65500 else 9
+        dtype, items, position = np.dtype(TOKEN_TYPES[code]), 0, 0
+        with (
+            Path(f"{prefix}.bin").open("wb") as data,
+            Path(f"{prefix}.idx").open("wb") as index,
+            tempfile.TemporaryFile(dir=prefix.parent) as offsets,
+        ):
+            index.seek(FAIRSEQ_HEADER.size)
+            for tokens, lengths in batches:
+                ids, stored = self.theirs[tokens].astype(dtype), (lengths + 1).astype("<i4")
+                data.write(np.insert(ids, np.cumsum(lengths), FAIRSEQ_EOS).tobytes())
+                index.write(stored.tobytes())
+                offsets.write(((position + np.cumsum(stored, dtype="<i8") - stored) * dtype.itemsize).tobytes())
+                items, position = items + len(lengths), position + int(stored.sum())
+            offsets.seek(0)
+            shutil.copyfileobj(offsets, index)
+            index.seek(0)
+            index.write(FAIRSEQ_HEADER.pack(MAGIC, 1, code, items))
+
+
+def _lines(shards: list[dict[str, Any]]) -> Iterator[Lines]:
+    """A sentence a line, and a blank line between documents."""
+    for number, shard in enumerate(shards):
+        if number:
+            yield np.zeros(0, int), np.zeros(1, int)
+        file = Foreign(shard.get("prefix") or f"{shard['path']}/{shard['role']}", shard.get("kind", "megatron"))
+        begin, stop = shard.get("items", (0, len(file)))
+        for first in range(begin, stop, _ITEMS_AT_ONCE):
+            end = min(first + _ITEMS_AT_ONCE, stop)
+            lengths, start = file.lengths(first, end), int(file.starts(first, first + 1)[0])
+            tokens = file.read(start, start + int(lengths.sum()), first, end)
+            blanks = [] if file.end_marks else np.unique(file.document_starts(max(first, begin + 1), end)) - first
+            yield tokens, np.insert(lengths, blanks, 0)
+
+
+def write_data_bin(tokenizer: str, datasets: list[str], folder: str) -> None:
+    """A folder for each training shard. fairseq looks for held-out data in the first."""
+    dictionary = Dictionary(tokenizer)
+    shards = {split: [s for dataset in datasets for s in Examples.of(dataset, split).shards] for split in SPLITS}
+    with atomic_folder(Path(folder)) as partial:
+        for number, shard in enumerate(shards["train"]):
+            (here := partial / f"{number:04d}").mkdir()
+            dictionary.write(here)
+            if shard.get("kind") == "fairseq":
+                for suffix in (".bin", ".idx"):
+                    (here / f"train{suffix}").symlink_to(f"{shard['prefix']}{suffix}")
+            else:
+                dictionary.binarise(_lines([shard]), here / "train")
+        for split in (split for split in SPLITS[1:] if shards[split]):
+            dictionary.binarise(_lines(shards[split]), partial / "0000" / split)
+    log.info("Wrote %d data-bin folder(s) with a dictionary of %s.", len(shards["train"]), f"{len(dictionary.ours):,}")

@@ -1,0 +1,1 @@
+"""`engine: fairseq`: the real fairseq-train, under our launcher and supervisor."""

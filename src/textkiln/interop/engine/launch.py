@@ -1,0 +1,128 @@
+"""The launcher's side: it lays out fairseq's data, starts the ranks in fairseq's Python, and keeps the run's books."""
+
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import textkiln
+from textkiln.cluster.jobs import Job
+from textkiln.cluster.launch import Launcher
+from textkiln.cluster.watch import Ending
+from textkiln.config.fairseq import flags
+from textkiln.config.run import ResolvedRun
+from textkiln.evaluation.scoring import Sample
+from textkiln.files import read_record, write_record
+from textkiln.interop.data_bin import Dictionary
+from textkiln.store import RunFolder
+from textkiln.training import checkpoints
+from textkiln.training.journal import trim_metrics
+from textkiln.training.record import LaunchRecord
+
+_SECONDS_BETWEEN_PRUNING = 10
+# As in the original script: 8 examples of 1,024 tokens.
+_TOKENS_PER_PASS = 8192
+
+
+def _numbered(name: str, number: int) -> str:
+    return f"{name}{number or ''}"
+
+
+def lay_out_data(run: ResolvedRun, data_bin: Path, place: Path) -> tuple[str, dict[str, tuple[str, int]]]:
+    """Gives fairseq's data argument, and for each validation subset its corpus and number of tokens."""
+    folders, dictionary = sorted(data_bin.iterdir()), Dictionary(run.tokenizer)
+    # fairseq takes one folder an epoch, and shuffles the train, train1, ... of a folder together.
+    groups = [[folder] for folder in folders] if run.settings.order == "by-shard" else [folders]
+    for number, group in enumerate(groups):
+        (here := place / str(number)).mkdir(parents=True)
+        for position, folder in enumerate(group):
+            for suffix in (".bin", ".idx"):
+                (here / f"{_numbered('train', position)}{suffix}").symlink_to(folder.absolute() / f"train{suffix}")
+    dictionary.write(place / "0")
+
+    subsets: dict[str, tuple[str, int]] = {}
+    for corpus, dataset in run.datasets.items():
+        if sample := Sample.of(dataset, "valid", run.settings.validation.examples):
+            # One token shorter, as fairseq counts a line's </s> towards the block before it strips it.
+            rows = [sample.draw(slot).row.tokens["text"][: run.settings.max_length - 3] for slot in range(len(sample))]
+            tokens, name = np.concatenate(rows), _numbered("valid", len(subsets))
+            dictionary.binarise([(tokens, np.array(list(map(len, rows))))], place / "0" / name)
+            subsets[name] = corpus, len(tokens)
+    # No colon at the end, which would be an empty folder. A single folder is named twice: otherwise fairseq keeps the
+    # batches of its first epoch for all later ones, and after a resume only those that were left.
+    paths = [str(place / str(number)) for number in range(len(groups))]
+    return ":".join(paths * 2 if len(paths) == 1 else paths), subsets
+
+
+@contextmanager
+def _pruning(folder: RunFolder, keep_last: int) -> Iterator[None]:
+    over = threading.Event()
+
+    def prune() -> None:
+        while not over.wait(_SECONDS_BETWEEN_PRUNING):
+            checkpoints.prune(folder, keep_last)
+        checkpoints.prune(folder, keep_last)
+
+    (thread := threading.Thread(target=prune, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def _rank_orders(run: ResolvedRun, orders: dict[str, Any], place: Path, checkpoint: Path | None) -> dict[str, Any]:
+    settings = run.settings
+    data, subsets = lay_out_data(run, Path(orders["data_bin"]), place / "data")
+    # fairseq loads a validation subset even if it is never used.
+    own = [f"--valid-subset={','.join(subsets) or 'train'}", f"--max-update={orders['until']}", f"--save-dir={place}"]
+    return {
+        "name": run.name,
+        "folder": run.folder,
+        "fingerprint": run.fingerprint,
+        "flags": [data, *flags(settings), *own],
+        "checkpoint": checkpoint and str(checkpoint),
+        "subsets": subsets,
+        "micro_batch_size": settings.performance.micro_batch_size or max(1, _TOKENS_PER_PASS // settings.max_length),
+        "settings": settings.model_dump(mode="json"),
+        "until": orders["until"],
+        "facts": str(place / "facts.json"),
+    }
+
+
+def start_fairseq(job: Job, orders: dict[str, Any], launcher: Launcher) -> Ending:
+    run, place = ResolvedRun(**orders["run"]), job.file(".fairseq")
+    folder = RunFolder(Path(run.folder))
+    checkpoint = checkpoints.newest_sound(folder)
+    trim_metrics(folder.metrics, first_step := folder.newest_step(), None)
+    shutil.rmtree(place, ignore_errors=True)
+    write_record(place / "orders.json", rank_orders := _rank_orders(run, orders, place, checkpoint))
+
+    # The ranks get this package alone: what is installed beside it is built for another Python.
+    (place / "path").mkdir()
+    (place / "path" / "textkiln").symlink_to(Path(textkiln.__file__).parent)
+    resources = launcher.resources
+    python = resources.fairseq_python or read_record(Path(orders["fairseq"]))["python"]
+    path = os.pathsep.join(filter(None, [str((place / "path").absolute()), resources.env.get("PYTHONPATH")]))
+    # fairseq cannot load its own checkpoints otherwise. It gets only those of this run, with their checksums checked.
+    variables = {"PYTHONPATH": path, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+    launcher.resources = resources.model_copy(update={"python": python, "env": resources.env | variables})
+
+    unknown = {"ranks": 0, "device": "cpu", "hardware": "unknown", "precision": "unknown", "parameters": 0}
+    record = LaunchRecord(run, from_step=first_step, engine="fairseq", **unknown)
+    with _pruning(folder, run.settings.checkpoint.keep_last):
+        ending = launcher.run_program(
+            ["textkiln.interop.engine.rank", str(place / "orders.json")], folder.log, orders["until"]
+        )
+    facts = Path(rank_orders["facts"])
+    record.update(
+        **read_record(facts) if facts.exists() else {},
+        ending="diverged" if folder.diverged.exists() else ending.kind,
+        to_step=folder.newest_step(),
+    )
+    return ending

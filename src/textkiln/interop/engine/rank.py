@@ -1,0 +1,244 @@
+"""One rank of fairseq-train. It runs in fairseq's Python 3.10, so it imports only our modules that need no package.
+
+Data, noise, model, loss and optimizer are fairseq's own. We take over only its decision of when to validate, save and
+stop, since it knows neither signals nor deadlines.
+"""
+
+import json
+import math
+import multiprocessing
+import os
+import shlex
+import signal
+import sys
+import time
+import traceback
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from textkiln.cluster.lock import Locked, writer_lock
+from textkiln.cluster.pulse import STOP_SIGNALS, Launch, Phase, Pulse, on_stop_signals, when_orphaned
+from textkiln.errors import UserError
+from textkiln.files import atomic_folder, file_sha256, read_record, sync, write_record
+from textkiln.store import CHECKPOINT_RECORD, FAIRSEQ_STATE, RunFolder
+
+_NATS_PER_BIT = math.log(2)
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
+
+
+class Steward:
+    def __init__(self, orders: dict[str, Any], pulse: Pulse, launch: Launch) -> None:
+        self.orders, self.settings, self.pulse, self.launch = orders, orders["settings"], pulse, launch
+        self.folder, self.ranks = RunFolder(Path(orders["folder"])), launch.nodes * launch.ranks_per_node
+        self.is_first = pulse.beat.rank == 0
+        self.progress: dict[str, Any] = {"step": 0, "tokens": 0, "best": None, "unlogged": []}
+        if orders["checkpoint"]:
+            self.progress = read_record(Path(orders["checkpoint"], CHECKPOINT_RECORD))["progress"]
+        share, rest = divmod(self.settings["batch_size"], self.ranks)
+        if rest:
+            raise UserError(f"With engine: fairseq, batch_size must be a multiple of the {self.ranks} ranks.")
+        self.micro_batch = max(size for size in range(1, orders["micro_batch_size"] + 1) if share % size == 0)
+        self.passes = share // self.micro_batch
+        self._saved_step, self._saved_at = self.progress["step"], time.monotonic()
+        self._step_seconds = self._save_seconds = self._rate = 0.0
+        self._clock, self._tokens_at_clock = 0.0, self.progress["tokens"]
+        self._control: Any = None
+
+    def run(self) -> bool:
+        """Says whether the last step was reached."""
+        import torch
+        from fairseq.data.iterators import EpochBatchIterator
+        from fairseq_cli import train
+
+        steward, resume = self, EpochBatchIterator.load_state_dict
+
+        class Trainer(train.Trainer):
+            def train_step(self, samples: Any, raise_oom: bool = False) -> Any:
+                return steward.update(self, lambda: super(Trainer, self).train_step(samples, raise_oom))
+
+        def resume_on_this_layout(iterator: Any, state: dict[str, Any]) -> None:
+            """fairseq counts the passes of one rank, which means another place if the ranks or their size change."""
+            resume(iterator, state | {"iterations_in_epoch": state["examples"] // (self.micro_batch * self.ranks)})
+
+        train.Trainer, train.validate_and_save, self._validate = Trainer, self.after_update, train.validate
+        EpochBatchIterator.load_state_dict = resume_on_this_layout
+        on_gpu = self.launch.device != "cpu" and torch.cuda.is_available()
+        if self.launch.device == "cuda" and not on_gpu:
+            raise UserError(
+                f"fairseq's PyTorch {torch.__version__} sees no GPU. Build its environment with "
+                "CONDA_OVERRIDE_CUDA set, or set resources.gpus_per_node to 0."
+            )
+        sys.argv = ["fairseq-train", *self.orders["flags"], *self._layout_flags(on_gpu)]
+        if self.is_first:
+            print(shlex.join(sys.argv), flush=True)
+        train.cli_main()
+        return bool(self.progress["step"] >= self.orders["until"])
+
+    def _layout_flags(self, on_gpu: bool) -> list[str]:
+        flags = [f"--batch-size={self.micro_batch}", f"--update-freq={self.passes}"]
+        flags += [f"--distributed-world-size={self.ranks}", f"--device-id={os.environ.get('LOCAL_RANK', 0)}"]
+        flags += [] if on_gpu else ["--cpu", "--distributed-backend=gloo", "--ddp-backend=legacy_ddp"]
+        precision = self.settings["performance"]["precision"]
+        flags += ["--fp16"] if precision == "fp16" or (precision == "auto" and on_gpu) else []
+        checkpoint = self.orders["checkpoint"]
+        return flags + ([f"--restore-file={Path(checkpoint, FAIRSEQ_STATE)}"] if checkpoint else [])
+
+    def update(self, trainer: Any, train_step: Any) -> Any:
+        from fairseq.logging import metrics
+
+        if not self._clock:
+            self._begin(trainer)
+        began, self._rate = time.monotonic(), trainer.get_lr()
+        self.pulse.at(Phase.COMPUTING, trainer.get_num_updates() + 1)
+        with metrics.aggregate() as logged:
+            output = train_step()
+        if output is not None:  # fairseq drops an update that overflows
+            self.progress["step"] = trainer.get_num_updates()
+            self.progress["tokens"] += int(logged["wpb"].avg)
+            self.progress["unlogged"].append([float(logged["loss"].avg) * _NATS_PER_BIT, float(logged["gnorm"].avg)])
+        self._step_seconds = time.monotonic() - began
+        return output
+
+    def _begin(self, trainer: Any) -> None:
+        import fairseq
+        import torch
+
+        self._clock = time.monotonic()
+        self._control = torch.distributed.new_group(backend="gloo") if self.ranks > 1 else None
+        if self.is_first:
+            facts = {
+                "ranks": self.ranks,
+                "device": trainer.device.type,
+                "hardware": torch.cuda.get_device_name()
+                if trainer.cuda
+                else f"CPU, {torch.get_num_threads()} thread(s) each",
+                "precision": "float16" if trainer.cfg.common.fp16 else "float32",
+                "parameters": sum(parameter.numel() for parameter in trainer.get_model().parameters()),
+                "versions": {"fairseq": fairseq.__version__, "torch": str(torch.__version__)},
+                "command": sys.argv,
+            }
+            write_record(Path(self.orders["facts"]), facts)
+
+    def _agree(self) -> list[bool]:
+        """Whether any rank's clock or signals ask to stop, and to save."""
+        import torch
+
+        stop_at, minutes = self.launch.stop_at, self.settings["checkpoint"]["every_minutes"]
+        out_of_time = stop_at is not None and time.time() + self._step_seconds + self._save_seconds > stop_at
+        save_is_due = bool(minutes) and time.monotonic() - self._saved_at > 60 * minutes
+        wishes = torch.tensor([self.pulse.stop_requested or out_of_time, save_is_due], dtype=torch.int32)
+        if self._control:
+            self.pulse.at(Phase.WAITING_FOR_RANKS)
+            torch.distributed.all_reduce(wishes, group=self._control)
+        return [bool(count) for count in wishes]
+
+    def after_update(self, cfg: Any, trainer: Any, task: Any, epochs: Any, _: Any, end_of_epoch: bool) -> Any:
+        """In place of fairseq's `validate_and_save`."""
+        settings, saving, progress = self.settings, self.settings["checkpoint"], self.progress
+        step, (stop, save), keep = progress["step"], self._agree(), False
+        if progress["unlogged"] and step > self._saved_step:
+            last, every = step >= self.orders["until"], settings["validation"]["every_steps"]
+            validate = self.orders["subsets"] and (last or (_is_multiple(step, every) if every else end_of_epoch))
+            if validate or last or _is_multiple(step, settings["log_every_steps"]):
+                line = self._line()
+                self._write(line | self._validation(cfg, trainer, task, epochs) if validate else line)
+            keep = last or step in settings["milestones"] or _is_multiple(step, saving["keep_every_steps"])
+            save = (
+                save
+                or keep
+                or _is_multiple(step, saving["every_steps"])
+                or step == (progress["best"] or {}).get("step")
+            )
+            stop = stop or last
+        if (stop or save) and step > self._saved_step:
+            self._save(trainer, epochs, keep)
+        self.pulse.at(Phase.LOADING_DATA, step + 1)
+        return [None], stop
+
+    def _line(self) -> dict[str, Any]:
+        progress, seconds = self.progress, time.monotonic() - self._clock
+        loss, norm = (sum(values) / len(values) for values in zip(*progress["unlogged"], strict=True))
+        progress["unlogged"] = []
+        return {
+            "step": progress["step"],
+            "loss": loss,
+            "lr": self._rate,
+            "grad_norm": norm,
+            "tokens": progress["tokens"],
+            "tokens_per_second": round((progress["tokens"] - self._tokens_at_clock) / seconds, 1),
+            "time": round(time.time(), 3),
+        }
+
+    def _validation(self, cfg: Any, trainer: Any, task: Any, epochs: Any) -> dict[str, Any]:
+        self.pulse.at(Phase.SCORING)
+        corpora, sizes = zip(*self.orders["subsets"].values(), strict=True)
+        losses = [bits * _NATS_PER_BIT for bits in self._validate(cfg, trainer, task, epochs, self.orders["subsets"])]
+        overall, best = (
+            sum(loss * size for loss, size in zip(losses, sizes, strict=True)) / sum(sizes),
+            self.progress["best"],
+        )
+        if self.settings["checkpoint"]["keep_best"] and (not best or overall < best["value"]):
+            self.progress["best"] = {"metric": "loss", "value": overall, "step": self.progress["step"]}
+        by_corpus = {corpus: {"loss": loss} for corpus, loss in zip(corpora, losses, strict=True)}
+        return {"valid_loss": overall, "valid": by_corpus}
+
+    def _write(self, line: dict[str, Any]) -> None:
+        if self.is_first:
+            with self.folder.metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line, ensure_ascii=False) + "\n")
+        self.pulse.beat.loss = line["loss"]
+        self._clock, self._tokens_at_clock = time.monotonic(), line["tokens"]
+
+    def _save(self, trainer: Any, epochs: Any, keep: bool) -> None:
+        self.pulse.at(Phase.SAVING)
+        step, began = self.progress["step"], time.monotonic()
+        trainer.consolidate_optimizer()
+        if self.is_first:
+            position = epochs.state_dict()
+            position["examples"] = position["iterations_in_epoch"] * self.micro_batch * self.ranks
+            sync(self.folder.metrics)  # a checkpoint must not outlive the lines before it
+            with atomic_folder(self.folder.checkpoint(step)) as partial:
+                trainer.save_checkpoint(str(partial / FAIRSEQ_STATE), {"train_iterator": position, "val_loss": None})
+                record = {"fingerprint": self.orders["fingerprint"], "progress": self.progress}
+                checksums = {FAIRSEQ_STATE: file_sha256(partial / FAIRSEQ_STATE)}
+                write_record(partial / CHECKPOINT_RECORD, record | {"sha256": checksums})
+                if keep:
+                    (partial / self.folder.keep_mark(step).name).touch()
+        self._saved_step, self._saved_at = step, time.monotonic()
+        self._save_seconds = self._saved_at - began
+
+
+def main(orders_file: str) -> None:
+    launch = Launch.current()
+    assert launch
+    pulse, orders = Pulse(launch), read_record(Path(orders_file))
+    folder = RunFolder(Path(orders["folder"]))
+    on_stop_signals(pulse.request_stop)
+    when_orphaned(pulse.request_stop)
+    # Slurm may signal every process of a job. A loader that died of it would take its rank along, unsaved.
+    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS))
+    try:
+        with writer_lock(folder) if pulse.beat.rank == 0 else nullcontext():
+            pulse.end("finished" if Steward(orders, pulse, launch).run() else "stopped")
+    except FloatingPointError as error:
+        cause = f"fairseq found at step {pulse.beat.step} that {str(error).strip().splitlines()[0].rstrip('.')}"
+        write_record(folder.diverged, {"step": pulse.beat.step, "cause": cause})
+        pulse.end("refused", folder.explain_divergence(orders["name"]))
+    except (UserError, Locked) as error:
+        pulse.end("refused", str(error))
+    except (Exception, SystemExit):
+        pulse.end("crashed", traceback.format_exc())
+    sys.stdout.flush()
+    # fairseq leaves its loaders running, and they would each end with a traceback.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for loader in multiprocessing.active_children():
+        loader.kill()
+    os._exit(0)  # destructors could wait for ranks that are gone
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
