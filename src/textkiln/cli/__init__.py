@@ -8,11 +8,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from textkiln.cli import convert
+from textkiln.cli import convert, translate
 from textkiln.cluster.jobs import start_logging
 from textkiln.errors import UserError
 
-_SUBCOMMANDS = (convert,)
+_SUBCOMMANDS = (convert, translate)
 
 
 def main(words: Sequence[str] | None = None) -> None:

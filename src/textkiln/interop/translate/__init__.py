@@ -1,0 +1,68 @@
+"""Turning a job script's command line into a configuration.
+
+A flag that is left out has the original tool's default, not the recipe's. Every flag ends up as a setting or in a note.
+"""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from textkiln.config.project import load_project
+from textkiln.errors import UserError
+from textkiln.interop.translate import fairseq, hydra, megatron, trainer
+from textkiln.interop.translate.allocation import read_launcher, read_sbatch
+from textkiln.interop.translate.command import divide, words_of
+from textkiln.interop.translate.flags import Notes
+
+
+def _dialect(program: str, words: list[str]) -> Any:
+    names = {word.partition("=")[0].replace("_", "-") for word in words}
+    if program == "fairseq-train" or names & {"--arch", "--task"}:
+        return fairseq
+    if program.startswith("pretrain_") or "--num-attention-heads" in names:
+        if program.startswith("pretrain_") and not program.startswith("pretrain_bert"):
+            raise UserError(f"Of Megatron's programs only pretrain_bert.py has a recipe, and {program} has none.")
+        return megatron
+    if any(name.startswith("--model-name") for name in names):
+        return trainer
+    if (
+        words
+        and all("=" in word or word.startswith("~") for word in words if not word.startswith("-"))
+        and names & hydra.SIGNS
+    ):
+        return hydra
+    raise UserError(
+        f"{program} is given neither the flags of fairseq-train or pretrain_bert.py, nor a Trainer's "
+        "--model_name_or_path, nor the diffusion classifier's overrides."
+    )
+
+
+def _tidy(settings: Any) -> Any:
+    """Without what was not given, which is Ellipsis."""
+    if not isinstance(settings, dict):
+        return settings
+    kept = {key: _tidy(value) for key, value in settings.items() if value is not ...}
+    return {key: value for key, value in kept.items() if value != {}}
+
+
+def translate(command: list[str], sbatch: Path | None) -> tuple[str, str]:
+    """The configuration as YAML, and those of its comments that the user must not miss."""
+    notes = Notes()
+    launcher, program, words = divide(words_of(command))
+    dialect = _dialect(program, words)
+    resources = read_launcher(launcher, read_sbatch(sbatch, notes) if sbatch else {}, notes)
+    config = dialect.translate(program, words, resources, notes)
+    run = config.pop("run")
+    run = {"recipe": run["recipe"], "data": ["corpus"], **run, "resources": resources}
+    config = _tidy({"corpora": {"corpus": config.pop("corpus")}, **config, "runs": {run["recipe"]: run}})
+    try:
+        load_project([], config)
+    except UserError as error:
+        notes.to_do.append(f"textkiln refuses this as it stands: {error}")
+
+    yaml, text = YAML(pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = None, 4096
+    yaml.dump(config, text)
+    return text.getvalue() + notes.comments(), notes.comments(urgent=True)
