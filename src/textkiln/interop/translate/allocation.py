@@ -146,5 +146,5 @@ def batch_size(per_pass: int, passes: int, resources: dict[str, Any], notes: Not
             "batch_size assumes one GPU a node. If there were more, give the launcher's flags or --sbatch."
         )
     ranks = ranks or resources.get("nodes", 1) * resources.get("gpus_per_node", 1)
-    notes.remarks.append(f"batch_size is {per_pass} examples x {passes} pass(es) x {ranks} GPU(s).")
+    notes.remarks.append(f"batch_size is {per_pass} a pass x {passes} pass(es) x {ranks} GPU(s).")
     return per_pass * passes * ranks

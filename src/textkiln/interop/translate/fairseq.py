@@ -134,6 +134,8 @@ def translate(program: str, words: list[str], resources: dict[str, Any], notes: 
     fitting = [flags.get("batch-size max-sentences", whole, 0), flags.get("max-tokens", whole, 0) // max(1, length)]
     if not any(fitting):
         raise UserError("fairseq-train needs --batch-size, or a --max-tokens of at least --tokens-per-sample.")
+    if fitting[1]:
+        notes.remarks.append("--max-tokens is taken as that many tokens of full-length blocks.")
     ranks = flags.get("distributed-world-size", whole, 0)
     batch = batch_size(min(filter(None, fitting)), _first(flags, "update-freq", whole, 1), resources, notes, ranks)
     if flags.get("restore-file", str, "checkpoint_last.pt") == "checkpoint_last.pt":

@@ -103,6 +103,7 @@ class Flags:
         for key in (key for key in keys if key in self._given):
             values = self._given[key][1]
             if values and not any(map(_VARIABLE.search, values)):
+                self.lose(" ".join(other for other in keys if other != key), f"{self._show(key)} is taken instead")
                 return values
             self.lose(key, "its shell variable was not expanded" if values else "it has no value; is a variable unset?")
         return []
@@ -156,7 +157,7 @@ class Flags:
     def finish(self) -> None:
         """Name all that nothing has asked for."""
         for key in [key for key in self._given if key not in self.asked]:
-            near = difflib.get_close_matches(key, self.asked - self._given.keys(), 1, 0.85)
+            near = difflib.get_close_matches(key, self.asked, 1, 0.85)
             self.lose(key, "textkiln has no such setting" + (f". Is it {near[0]}?" if near else ""))
         for word in self.positional:
             cause = "its shell variable was not expanded" if _VARIABLE.search(word) else "it belongs to no known flag"

@@ -76,9 +76,7 @@ def _start(flags: Flags) -> Any:
     load = flags.get("load")
     if load is ... or (load == flags.get("save") and not flags.on("finetune")):
         if load is not ...:
-            flags.notes.remarks.append(
-                f"To start from what Megatron has saved, put `init_from: {load}` for the model's sizes."
-            )
+            flags.notes.remarks.append(f"To start from Megatron's weights, replace `model` with `init_from: {load}`.")
         flags.needless("save load finetune", OWN_FOLDERS)
         return ...
     flags.needless("save finetune", OWN_FOLDERS)

@@ -33,6 +33,8 @@ def _files(flags: Flags) -> Any:
 
 
 def _corpus(flags: Flags, program: str, recipe: str) -> dict[str, Any]:
+    if "data-dir" in flags:
+        flags.lose("text-column summary-column", "the files in --data_dir have no columns")
     text = flags.get("text-column text-column-name text-column-names", str, "text")
     if "data-dir" in flags:
         columns: Any = ...
@@ -43,7 +45,7 @@ def _corpus(flags: Flags, program: str, recipe: str) -> dict[str, Any]:
     elif recipe == "mt5-xlsum":
         columns = {"source": text, "target": flags.get("summary-column", str, "summary")}
     else:
-        columns = {"source": "source", "target": "target"}
+        columns = {"source": text, "target": "target"}
     if lowercase := flags.on("do-lower-case"):
         flags.notes.remarks.append("lowercase also applies to models whose tokenizer ignores --do_lower_case.")
     if weighted := flags.on("use-weights"):
@@ -65,6 +67,8 @@ def _optimization(flags: Flags, steps: Any) -> dict[str, Any]:
     is_adam = not flags.on("adafactor") and optimizer == "adamw"
     betas = [flags.get("adam-beta1", number, 0.9), flags.get("adam-beta2", number, 0.999)]
     eps = flags.get("adam-epsilon", number, 1e-8)
+    if not is_adam:
+        flags.needless("adam-beta1 adam-beta2 adam-epsilon", "Adafactor does not use it")
     return {
         "optimizer": {
             "kind": "adamw" if is_adam else "adafactor",
@@ -107,6 +111,8 @@ def _cadences(flags: Flags, steps: Any) -> dict[str, Any]:
 
 def _objective(flags: Flags, recipe: str) -> dict[str, Any]:
     length = flags.get("max-seq-length block-size", whole)
+    if recipe in _RECIPES.values():
+        flags.lose(" ".join(_OF_PAIRS), "it is for models that write a target")
     if recipe == "bert-megatron":
         flags.notes.remarks.append("The recipe masks spans of whole words, where run_mlm.py masks single tokens.")
         return {"max_length": length, "objective": {"mask_share": flags.get("mlm-probability", number)}}
@@ -134,6 +140,8 @@ def translate(program: str, words: list[str], resources: dict[str, Any], notes: 
         recipe = _RECIPES.get(program, "mt5-xlsum" if any(key in flags for key in _OF_PAIRS) else "finetune-sweep")
         steps = steps if (steps := flags.get("max-steps", whole, -1)) > 0 else ...
         epochs = flags.get("num-train-epochs", number, 3.0)
+        if steps is not ...:
+            flags.needless("num-train-epochs", "--max_steps sets the length")
         per_pass = flags.get("per-device-train-batch-size per-gpu-train-batch-size", whole, 8)
         run = {
             "recipe": recipe,
