@@ -31,8 +31,9 @@ from textkiln.corpus.readers import read_rows
 from textkiln.corpus.sources import EXAMPLE, find_files
 from textkiln.errors import UserError
 from textkiln.files import read_record
+from textkiln.interop.engine import FAIRSEQ_RECORD
 from textkiln.planning.plan import Plan
-from textkiln.store import FAIRSEQ_RECORD, RunFolder
+from textkiln.store import RunFolder
 from textkiln.training.loop import work
 
 ROOT = Path(__file__).parents[1]

@@ -11,6 +11,7 @@ import pytest
 import transformers
 from cluster import Cluster
 from foreign import copy_of_data_bin, fairseq_ids, write_pair
+from safetensors.torch import load_file
 from support import fairseq_python, metrics, paced, shared, state, wait_until
 
 from textkiln.config.fairseq import flags
@@ -19,10 +20,11 @@ from textkiln.corpus.parts import Part
 from textkiln.errors import UserError
 from textkiln.files import read_record, write_record
 from textkiln.interop import bart, data_bin
+from textkiln.interop.engine import FAIRSEQ_RECORD, FAIRSEQ_STATE
 from textkiln.interop.pickles import load_checkpoint
 from textkiln.objectives.denoising import Denoising
 from textkiln.shards.dataset import Examples
-from textkiln.store import FAIRSEQ_RECORD
+from textkiln.shards.foreign import Foreign
 
 
 def on_their_data(lab, files, **settings):
@@ -124,7 +126,6 @@ def test_the_rule_writes_what_fairseq_preprocess_writes(lab):
 
 REFUSED = {
     "recipe": {"recipe": "bert-megatron"},
-    "init_from": {"init_from": "facebook/bart-base"},
     "skip_steps": {"skip_steps": [2, 3]},
     "order": {"order": "by-source"},
     "batch_size": {"resources": {"ranks_per_node": 2}},
@@ -162,7 +163,7 @@ def test_fairseq_cycles_through_folders_on_two_nodes_and_goes_on_after_a_stop(la
     resources = {"nodes": 2, "ranks_per_node": 1, "cpus_per_node": 1, "memory": "4G", "env": paced()}
     settings = {"order": "by-shard", "batch_size": 4, "steps": 20, "log_every_steps": 1, "resources": resources}
     settings |= {"validation": {"every_steps": 10}, "checkpoint": {"every_steps": 5, "keep_last": 1}}
-    on_their_data(lab, "bins/a:bins/b:", engine="fairseq", **settings).make("data_bin")
+    on_their_data(lab, "bins/a:bins/b:", engine="fairseq", **settings).make("shards")
     write_record(FAIRSEQ_RECORD, {"python": fairseq_python()})
     slurm = Cluster(lab)
     try:
@@ -201,34 +202,50 @@ Pulse.at = near_the_limit
 
 
 @pytest.mark.slow
-def test_a_run_of_fairseq_outlasts_a_time_limit_and_is_exported_and_scored_like_any(lab):
+def test_fairseq_takes_our_weights_saves_at_the_time_limit_and_a_branch_is_scored_like_any_run(lab):
     lab.config["tokenizers"]["pieces"]["kind"] = "wordpiece"  # whose ids are in another order than fairseq's
     Path("clock").mkdir()
     Path("clock/sitecustomize.py").write_text(DEADLINE)
+    lab.add_run("ours", steps=30, batch_size=16, optimizer={"lr": 2e-2}, validation={"every_steps": 30})
+    settings = {"steps": 40, "batch_size": 32, "validation": {"every_steps": 20, "examples": 500}, "log_every_steps": 5}
+    settings |= {"schedule": {"shape": "cosine", "start_lr": 1e-3, "decay_steps": 40}}
     resources = {"fairseq_python": fairseq_python(), "env": {"PYTHONPATH": "clock"}}
-    settings = {
-        "steps": 60,
-        "batch_size": 32,
-        "optimizer": {"lr": 1e-2},
-        "validation": {"every_steps": 30, "examples": 500},
-    }
-    settings |= {"schedule": {"shape": "cosine", "start_lr": 1e-3, "decay_steps": 60}, "log_every_steps": 10}
-    lab.add_run(engine="fairseq", resources=resources, checkpoint={"keep_best": "loss"}, **settings)
+    lab.add_run(engine="fairseq", init_from="ours", resources=resources, **settings)
     with pytest.raises(UserError, match="tiny is saved at step 5"):
-        lab.make()
-    lab.change(resources={"env": {"PYTHONPATH": ""}}, performance={"micro_batch_size": 8})
-    lab.make()
+        lab.make("train")
 
-    lines, schedule = metrics(lab.folder()), lab.resolve().settings.schedule
-    assert [line["lr"] for line in lines] == pytest.approx(
-        [learning_rate(schedule, 1e-2, at, 60) for at in range(9, 60, 10)]
-    )
+    lab.change(steps=5)
+    lab.config["runs"]["branch"] = {
+        "continue_from": "tiny",
+        "steps": 40,
+        "optimizer": {"lr": 1e-2, "weight_decay": 0.2},
+        "checkpoint": {"keep_best": "loss", "export_best": True},
+        "performance": {"micro_batch_size": 8},
+    }
+    lab.make()
+    before, after = (load_file(f"results/runs/{name}/model/model.safetensors") for name in ("ours", "tiny"))
+    assert 0 < max((before[name] - after[name]).abs().max() for name in before) < 5 * 3e-3 * 1.1
+    saved = load_checkpoint(lab.folder("branch").checkpoint(40) / FAIRSEQ_STATE)["last_optimizer_state"]
+    assert (saved["param_groups"][0]["weight_decay"], saved["state"][0]["step"]) == (0.2, 40)
+
+    lines, schedule = metrics(lab.folder("branch")), lab.resolve("branch").settings.schedule
+    assert lines[0] == metrics(lab.folder())[0]
+    rates = [learning_rate(schedule, 1e-2, finished, 40) for finished in range(9, 40, 5)]
+    assert [line["lr"] for line in lines[1:]] == pytest.approx(rates)
     scores = csv.DictReader(Path("results/scores.csv").read_text().splitlines())
-    ours = next(
-        float(row["value"])
-        for row in scores
-        if (row["split"], row["subset"], row["metric"]) == ("valid", "all", "loss")
-    )
+    losses = {(row["run"], row["split"], row["subset"]): row for row in scores if row["metric"] == "loss"}
+    best, ours = min(lines, key=lambda line: line.get("valid_loss", np.inf)), losses["branch", "valid", "all"]
     # Two measurements of one model, on the same sentences under other noise.
-    assert ours == pytest.approx(lines[-1]["valid_loss"], abs=0.05) and ours < lines[0]["loss"] - 0.3
-    assert "Fingerprint" in Path("results/report.html").read_text()
+    assert (int(ours["step"]), float(ours["value"])) == (best["step"], pytest.approx(best["valid_loss"], abs=0.05))
+    assert 'id="branch"' in Path("results/report.html").read_text()
+
+
+def test_the_engine_s_lines_are_cut_so_that_fairseq_skips_none(lab):
+    lab.add_run(engine="fairseq", resources={"fairseq_python": "false"}).make("data_bin")
+    with pytest.raises(UserError, match="No rank started"):
+        lab.make("train")
+    whole = Path("results/data-bin/tiny").resolve()
+    (cut,) = {path.resolve() for path in Path("results/store/data-bin").iterdir()} - {whole}
+    whole, cut = (Foreign(str(folder / "0000/train"), "fairseq") for folder in (whole, cut))
+    assert whole.lengths(0, len(whole)).max() > cut.lengths(0, len(cut)).max() == 32 - 3
+    assert np.array_equal(whole.stored[whole.stored != 2], cut.stored[cut.stored != 2])

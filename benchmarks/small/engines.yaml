@@ -17,4 +17,4 @@ runs:
     validation: {every_steps: 100, examples: 512}
     evaluation: {test_examples: 512}
     log_every_steps: 100
-    sweep: {engine: [textkiln, fairseq], seed: [1, 2]}
+    sweep: {engine: [textkiln, fairseq]}

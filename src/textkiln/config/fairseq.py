@@ -8,6 +8,8 @@ from textkiln.config.run import Run
 
 # fairseq's denoising task takes this flag, but finds no sentences to shuffle.
 ENGINE_DEFAULTS: dict[str, Any] = {"objective": {"shuffle_sentences": 0}}
+# A block has <s> and </s>, and fairseq counts a line's own </s> before it strips it.
+TOKENS_AROUND_A_LINE = 3
 REPLACE_LENGTH = {"one": 1, "none": 0, "each-token": -1}
 
 _PERFORMANCE = {"micro_batch_size", "precision", "activation_checkpointing", "loader_workers", "device"}
@@ -20,12 +22,9 @@ def refusals(run: Run) -> Iterator[tuple[str, str]]:
         yield "recipe", "it runs only bart-denoising"
         return
     optimizer, schedule, performance = run.optimizer, run.schedule, run.performance
-    by_count = "its loader has no shares; make data a list"
     checks = {
-        "init_from": (run.init_from, "it trains only from scratch"),
-        "continue_from": (run.continue_from, "it trains only from scratch"),
         "skip_steps": (run.skip_steps, "its loader cannot pass over steps"),
-        "data": (len(run.data) > 1 and any(run.data.values()), by_count),
+        "data": (len(run.data) > 1 and any(run.data.values()), "its loader has no shares; make data a list"),
         "order": (run.order == "by-source", "its loader knows no sources"),
         "objective.shuffle_sentences": (objective.shuffle_sentences, "its task never finds a sentence's end; set 0"),
         "objective.mask_unit": (objective.mask_unit != "subword", "its task has no table of words"),
@@ -61,19 +60,14 @@ def _schedule(run: Run) -> dict[str, Any]:
     return {"lr-scheduler": "polynomial_decay", "total-num-update": end, "end-learning-rate": final}
 
 
-def flags(run: Run) -> list[str]:
-    """Those that depend neither on the data nor on the allocation. The decay's end must be resolved."""
-    model, objective, optimizer = run.model, run.objective, run.optimizer
-    assert isinstance(objective, Denoising)
-    positions, workers = max(model.positions, run.max_length), run.performance.loader_workers
+def _model(run: Run) -> dict[str, Any]:
+    model, positions = run.model, max(run.model.positions, run.max_length)
     sizes = {
         "embed-dim": model.width,
         "ffn-embed-dim": model.feed_forward or 4 * model.width,
         "attention-heads": model.heads,
     }
-    values = {
-        "task": "denoising",
-        "arch": "bart_base",
+    return {
         "encoder-layers": model.layers,
         "decoder-layers": model.decoder_layers or model.layers,
         **{f"{half}-{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()},
@@ -81,7 +75,19 @@ def flags(run: Run) -> list[str]:
         "max-target-positions": positions,
         "dropout": model.dropout or 0,
         "attention-dropout": model.dropout or 0,
+    }
+
+
+def flags(run: Run) -> list[str]:
+    """Those that depend on neither the data, the allocation nor `init_from`. The decay's end must be resolved."""
+    objective, optimizer, workers = run.objective, run.optimizer, run.performance.loader_workers
+    assert isinstance(objective, Denoising)
+    values = {
+        "task": "denoising",
+        "arch": "bart_base",
+        **({} if run.init_from else _model(run)),
         "tokens-per-sample": run.max_length,
+        "shorten-method": "truncate",
         "sample-break-mode": "complete",
         "mask": objective.mask_share,
         "mask-length": "span-poisson",

@@ -20,6 +20,16 @@ _TIED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "decoder.
 # Version marks, and the stale copies that 0.12.2 keeps in each encoder layer.
 _UNUSED = re.compile(r"(en|de)coder\.version|encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")
 _ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "gelu_accurate": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
+_SIZES = {
+    f"{half}_{theirs}": ours.format(half)
+    for half in ("encoder", "decoder")
+    for theirs, ours in {
+        "embed_dim": "d_model",
+        "layers": "{}_layers",
+        "attention_heads": "{}_attention_heads",
+        "ffn_embed_dim": "{}_ffn_dim",
+    }.items()
+}
 _AS_IN_BART = {
     "encoder_normalize_before": False,
     "decoder_normalize_before": False,
@@ -51,6 +61,25 @@ def weights_of(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
     }
 
 
+def as_fairseq(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The reverse of `weights_of`. Without the version marks, fairseq would take it for an older architecture."""
+    renamed = {name.removeprefix("model."): weight for name, weight in weights.items() if name != EMBEDDING}
+    marks = dict.fromkeys(("encoder.version", "decoder.version"), torch.tensor([3.0]))
+    return renamed | dict.fromkeys(_TIED, weights[EMBEDDING]) | marks
+
+
+def flags_of(config: Any) -> list[str]:
+    """Those that make fairseq-train build this model."""
+    activations = {ours: theirs for theirs, ours in reversed(_ACTIVATIONS.items())}
+    if config.activation_function not in activations:
+        raise UserError(f"init_from: fairseq does not have this model's activation, {config.activation_function}.")
+    values = {theirs: getattr(config, ours) for theirs, ours in _SIZES.items()}
+    values |= {key: getattr(config, key) for key in ("dropout", "attention_dropout", "activation_dropout")}
+    values |= {f"max_{side}_positions": config.max_position_embeddings for side in ("source", "target")}
+    values["activation_fn"] = activations[config.activation_function]
+    return [f"--{key.replace('_', '-')}={value}" for key, value in values.items()]
+
+
 def _config(arguments: dict[str, Any], vocabulary: Vocabulary, positions: int) -> Any:
     for key, expected in _AS_IN_BART.items():
         if bool(arguments.get(key, expected)) != expected:
@@ -60,13 +89,7 @@ def _config(arguments: dict[str, Any], vocabulary: Vocabulary, positions: int) -
     return transformers.BartConfig(
         vocab_size=vocabulary.size,
         max_position_embeddings=positions,
-        d_model=arguments["encoder_embed_dim"],
-        encoder_layers=arguments["encoder_layers"],
-        decoder_layers=arguments["decoder_layers"],
-        encoder_attention_heads=arguments["encoder_attention_heads"],
-        decoder_attention_heads=arguments["decoder_attention_heads"],
-        encoder_ffn_dim=arguments["encoder_ffn_embed_dim"],
-        decoder_ffn_dim=arguments["decoder_ffn_embed_dim"],
+        **{ours: arguments[theirs] for theirs, ours in _SIZES.items()},
         activation_function=_ACTIVATIONS[activation],
         scale_embedding=not arguments.get("no_scale_embedding", True),
         dropout=float(arguments["dropout"]),

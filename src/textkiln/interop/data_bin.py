@@ -84,8 +84,21 @@ def _lines(shards: list[dict[str, Any]]) -> Iterator[Lines]:
             yield tokens, np.insert(lengths, blanks, 0)
 
 
-def write_data_bin(tokenizer: str, datasets: list[str], folder: str) -> None:
-    """A folder for each training shard. fairseq looks for held-out data in the first."""
+def _cut(batches: Iterator[Lines], longest: int | None) -> Iterator[Lines]:
+    """A longer line goes on in the next."""
+    for tokens, lengths in batches:
+        if longest:
+            pieces = np.maximum(1, -(-lengths // longest))
+            last, lengths = lengths - (pieces - 1) * longest, np.full(pieces.sum(), longest)
+            lengths[np.cumsum(pieces) - 1] = last
+        yield tokens, lengths
+
+
+def write_data_bin(tokenizer: str, datasets: list[str], longest: int | None, folder: str) -> None:
+    """A folder for each training shard. fairseq looks for held-out data in the first.
+
+    With `longest`, training lines are cut to that many tokens, since fairseq would skip them or drop their ends.
+    """
     dictionary = Dictionary(tokenizer)
     shards = {split: [s for dataset in datasets for s in Examples.of(dataset, split).shards] for split in SPLITS}
     with atomic_folder(Path(folder)) as partial:
@@ -96,7 +109,7 @@ def write_data_bin(tokenizer: str, datasets: list[str], folder: str) -> None:
                 for suffix in (".bin", ".idx"):
                     (here / f"train{suffix}").symlink_to(f"{shard['prefix']}{suffix}")
             else:
-                dictionary.binarise(_lines([shard]), here / "train")
+                dictionary.binarise(_cut(_lines([shard]), longest), here / "train")
         for split in (split for split in SPLITS[1:] if shards[split]):
             dictionary.binarise(_lines(shards[split]), partial / "0000" / split)
     log.info("Wrote %d data-bin folder(s) with a dictionary of %s.", len(shards["train"]), f"{len(dictionary.ours):,}")

@@ -8,11 +8,13 @@ from typing import Any
 
 from textkiln import store
 from textkiln.cluster.jobs import Job, training_jobs
+from textkiln.config.fairseq import TOKENS_AROUND_A_LINE
 from textkiln.config.project import reference, start_of
 from textkiln.config.resources import Resources
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
+from textkiln.interop.engine import FAIRSEQ_RECORD
 from textkiln.planning.ledger import Pending, remembered
 from textkiln.planning.resolve import Resolver
 from textkiln.store import RunFolder
@@ -119,27 +121,28 @@ class RunPlanner:
         orders = self._orders(run, resources) | {"until": step}
         orders["idle_launches"] = str(Job("train_run", f"{run.fingerprint}+{self.ledger.stamp}").file(".idle"))
         if run.settings.engine == "fairseq":
-            data_bin, writing = self._data_bin(name)
-            orders |= {"data_bin": str(data_bin), "fairseq": str(store.FAIRSEQ_RECORD)}
+            data_bin, writing = self._data_bin(name, run.settings.max_length - TOKENS_AROUND_A_LINE)
+            orders |= {"data_bin": str(data_bin), "fairseq": str(FAIRSEQ_RECORD)}
             needs = [*needs, *writing, *([] if resources.fairseq_python else self.find_fairseq())]
         return self.ledger.want("train_run", key, label, orders, [*needs, *data_jobs, *self.links(name)])
 
     def find_fairseq(self, again: bool = False) -> list[Job]:
-        record = store.FAIRSEQ_RECORD
+        record = FAIRSEQ_RECORD
         found = not again and record.exists() and Path(read_record(record)["python"]).exists()
         return self.ledger.want("find_fairseq", record, "fairseq", {"record": str(record)}, done=found)
 
-    def _data_bin(self, name: str) -> tuple[Path, list[Job]]:
+    def _data_bin(self, name: str, longest: int | None = None) -> tuple[Path, list[Job]]:
         """The run's data as fairseq's folders, and the job that writes them."""
         (datasets, data_jobs), tokenizer = self.resolver.datasets(name), self.resolver.tokenizer(name)
         corpora = [self.resolver.data.corpus(corpus) for corpus in datasets]
         # fairseq's own files are linked to, so it matters where they lie.
         places = [str(Path.cwd() / c.path) if c.record.get("kind") == "fairseq" else None for c in corpora]
         identity = [store.STAGE_VERSIONS["shards"], tokenizer.record["digest"], [c.record["digests"] for c in corpora]]
-        folder = store.STORE / "data-bin" / digest([identity, places])
+        folder = store.STORE / "data-bin" / digest([identity, places, longest])
         orders = {
             "tokenizer": str(tokenizer.path),
             "datasets": list(map(str, datasets.values())),
+            "longest": longest,
             "folder": str(folder),
         }
         return folder, self.ledger.want("write_data_bin", folder, name, orders, data_jobs, done=folder.exists())

@@ -35,7 +35,9 @@ def inspect(file: Foreign) -> dict[str, Any]:
         end = min(first + _AT_ONCE, len(file))
         ends = file.offsets[first:end] // file.item_size + file.stored_lengths[first:end]
         for start in range(int(file.offsets[first]) // file.item_size, int(ends[-1]), _AT_ONCE):
-            tokens = file.stored[start : min(start + _AT_ONCE, int(ends[-1]))]
+            # Read, not mapped: Slurm may count mapped pages as memory.
+            count, offset = min(_AT_ONCE, int(ends[-1]) - start), start * file.item_size
+            tokens = np.fromfile(f"{file.prefix}.bin", file.stored.dtype, count, offset=offset)
             checksum.update(tokens.data)
             largest = max(largest, int(tokens.max()))
             if tokens.min() < 0:

@@ -14,12 +14,16 @@ import textkiln
 from textkiln.cluster.jobs import Job
 from textkiln.cluster.launch import Launcher
 from textkiln.cluster.watch import Ending
-from textkiln.config.fairseq import flags
+from textkiln.config.fairseq import TOKENS_AROUND_A_LINE, flags
 from textkiln.config.run import ResolvedRun
+from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Sample
 from textkiln.files import read_record, write_record
 from textkiln.interop.data_bin import Dictionary
-from textkiln.store import RunFolder
+from textkiln.interop.engine import FAIRSEQ_STATE
+from textkiln.interop.engine.weights import write_initial
+from textkiln.objectives import objective_of
+from textkiln.store import CHECKPOINT_RECORD, RunFolder
 from textkiln.training import checkpoints
 from textkiln.training.journal import trim_metrics
 from textkiln.training.record import LaunchRecord
@@ -46,10 +50,10 @@ def lay_out_data(run: ResolvedRun, data_bin: Path, place: Path) -> tuple[str, di
     dictionary.write(place / "0")
 
     subsets: dict[str, tuple[str, int]] = {}
+    longest = run.settings.max_length - TOKENS_AROUND_A_LINE
     for corpus, dataset in run.datasets.items():
         if sample := Sample.of(dataset, "valid", run.settings.validation.examples):
-            # One token shorter, as fairseq counts a line's </s> towards the block before it strips it.
-            rows = [sample.draw(slot).row.tokens["text"][: run.settings.max_length - 3] for slot in range(len(sample))]
+            rows = [sample.draw(slot).row.tokens["text"][:longest] for slot in range(len(sample))]
             tokens, name = np.concatenate(rows), _numbered("valid", len(subsets))
             dictionary.binarise([(tokens, np.array(list(map(len, rows))))], place / "0" / name)
             subsets[name] = corpus, len(tokens)
@@ -76,8 +80,29 @@ def _pruning(folder: RunFolder, keep_last: int) -> Iterator[None]:
         thread.join()
 
 
-def _rank_orders(run: ResolvedRun, orders: dict[str, Any], place: Path, checkpoint: Path | None) -> dict[str, Any]:
-    settings = run.settings
+def _starting_point(run: ResolvedRun, place: Path) -> tuple[list[str], dict[str, Any]]:
+    """The flags that give fairseq its model and its state, and the progress so far."""
+    folder, origin, optimizer = RunFolder(Path(run.folder)), run.origin and Path(run.origin), run.settings.optimizer
+    words = write_initial(objective_of(run), place / "initial.pt") if run.initial_model else []
+    progress: dict[str, Any] = {"step": 0, "tokens": 0, "best": None, "unlogged": []}
+    if checkpoint := checkpoints.newest_sound(folder):
+        progress = read_record(checkpoint / CHECKPOINT_RECORD)["progress"]
+    elif origin:
+        if damage := checkpoints.find_damage(checkpoint := origin):
+            raise UserError(f"continue_from: {origin} cannot be used, as {damage}. Choose another step.")
+        progress = read_record(origin / CHECKPOINT_RECORD)["progress"] | {"best": None}
+    trim_metrics(folder.metrics, progress["step"], RunFolder(origin.parents[1]).metrics if origin else None)
+    if checkpoint:
+        # A branch may have changed these, which fairseq would take from the checkpoint.
+        overrides = optimizer.model_dump(include={"betas", "eps", "weight_decay"})
+        words += [f"--restore-file={checkpoint / FAIRSEQ_STATE}", f"--optimizer-overrides={overrides}"]
+    elif words:
+        words.append(f"--finetune-from-model={place / 'initial.pt'}")
+    return words, progress
+
+
+def _rank_orders(run: ResolvedRun, orders: dict[str, Any], place: Path) -> dict[str, Any]:
+    settings, (start, progress) = run.settings, _starting_point(run, place)
     data, subsets = lay_out_data(run, Path(orders["data_bin"]), place / "data")
     # fairseq loads a validation subset even if it is never used.
     own = [f"--valid-subset={','.join(subsets) or 'train'}", f"--max-update={orders['until']}", f"--save-dir={place}"]
@@ -85,8 +110,8 @@ def _rank_orders(run: ResolvedRun, orders: dict[str, Any], place: Path, checkpoi
         "name": run.name,
         "folder": run.folder,
         "fingerprint": run.fingerprint,
-        "flags": [data, *flags(settings), *own],
-        "checkpoint": checkpoint and str(checkpoint),
+        "flags": [data, *flags(settings), *start, *own],
+        "progress": progress,
         "subsets": subsets,
         "micro_batch_size": settings.performance.micro_batch_size or max(1, _TOKENS_PER_PASS // settings.max_length),
         "settings": settings.model_dump(mode="json"),
@@ -98,10 +123,9 @@ def _rank_orders(run: ResolvedRun, orders: dict[str, Any], place: Path, checkpoi
 def start_fairseq(job: Job, orders: dict[str, Any], launcher: Launcher) -> Ending:
     run, place = ResolvedRun(**orders["run"]), job.file(".fairseq")
     folder = RunFolder(Path(run.folder))
-    checkpoint = checkpoints.newest_sound(folder)
-    trim_metrics(folder.metrics, first_step := folder.newest_step(), None)
     shutil.rmtree(place, ignore_errors=True)
-    write_record(place / "orders.json", rank_orders := _rank_orders(run, orders, place, checkpoint))
+    place.mkdir(parents=True)
+    write_record(place / "orders.json", rank_orders := _rank_orders(run, orders, place))
 
     # The ranks get this package alone: what is installed beside it is built for another Python.
     (place / "path").mkdir()
@@ -109,12 +133,13 @@ def start_fairseq(job: Job, orders: dict[str, Any], launcher: Launcher) -> Endin
     resources = launcher.resources
     python = resources.fairseq_python or read_record(Path(orders["fairseq"]))["python"]
     path = os.pathsep.join(filter(None, [str((place / "path").absolute()), resources.env.get("PYTHONPATH")]))
-    # fairseq cannot load its own checkpoints otherwise. It gets only those of this run, with their checksums checked.
+    # fairseq cannot load its own checkpoints otherwise. It gets only those that we wrote, with their checksums checked.
     variables = {"PYTHONPATH": path, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
-    launcher.resources = resources.model_copy(update={"python": python, "env": resources.env | variables})
+    quiet = {"PYTHONWARNINGS": "ignore"}  # or each rank prints a page about what is deprecated
+    launcher.resources = resources.model_copy(update={"python": python, "env": quiet | resources.env | variables})
 
     unknown = {"ranks": 0, "device": "cpu", "hardware": "unknown", "precision": "unknown", "parameters": 0}
-    record = LaunchRecord(run, from_step=first_step, engine="fairseq", **unknown)
+    record = LaunchRecord(run, from_step=rank_orders["progress"]["step"], engine="fairseq", **unknown)
     with _pruning(folder, run.settings.checkpoint.keep_last):
         ending = launcher.run_program(
             ["textkiln.interop.engine.rank", str(place / "orders.json")], folder.log, orders["until"]

@@ -21,7 +21,8 @@ from textkiln.cluster.lock import Locked, writer_lock
 from textkiln.cluster.pulse import STOP_SIGNALS, Launch, Phase, Pulse, on_stop_signals, when_orphaned
 from textkiln.errors import UserError
 from textkiln.files import atomic_folder, file_sha256, read_record, sync, write_record
-from textkiln.store import CHECKPOINT_RECORD, FAIRSEQ_STATE, RunFolder
+from textkiln.interop.engine import FAIRSEQ_STATE
+from textkiln.store import CHECKPOINT_RECORD, RunFolder
 
 _NATS_PER_BIT = math.log(2)
 
@@ -35,9 +36,7 @@ class Steward:
         self.orders, self.settings, self.pulse, self.launch = orders, orders["settings"], pulse, launch
         self.folder, self.ranks = RunFolder(Path(orders["folder"])), launch.nodes * launch.ranks_per_node
         self.is_first = pulse.beat.rank == 0
-        self.progress: dict[str, Any] = {"step": 0, "tokens": 0, "best": None, "unlogged": []}
-        if orders["checkpoint"]:
-            self.progress = read_record(Path(orders["checkpoint"], CHECKPOINT_RECORD))["progress"]
+        self.progress: dict[str, Any] = orders["progress"]
         share, rest = divmod(self.settings["batch_size"], self.ranks)
         if rest:
             raise UserError(f"With engine: fairseq, batch_size must be a multiple of the {self.ranks} ranks.")
@@ -62,7 +61,9 @@ class Steward:
 
         def resume_on_this_layout(iterator: Any, state: dict[str, Any]) -> None:
             """fairseq counts the passes of one rank, which means another place if the ranks or their size change."""
-            resume(iterator, state | {"iterations_in_epoch": state["examples"] // (self.micro_batch * self.ranks)})
+            passes = state["examples"] // (self.micro_batch * self.ranks)
+            # A branch's data may end before that place.
+            resume(iterator, state | {"iterations_in_epoch": passes if passes < len(iterator) else 0})
 
         train.Trainer, train.validate_and_save, self._validate = Trainer, self.after_update, train.validate
         EpochBatchIterator.load_state_dict = resume_on_this_layout
@@ -83,9 +84,7 @@ class Steward:
         flags += [f"--distributed-world-size={self.ranks}", f"--device-id={os.environ.get('LOCAL_RANK', 0)}"]
         flags += [] if on_gpu else ["--cpu", "--distributed-backend=gloo", "--ddp-backend=legacy_ddp"]
         precision = self.settings["performance"]["precision"]
-        flags += ["--fp16"] if precision == "fp16" or (precision == "auto" and on_gpu) else []
-        checkpoint = self.orders["checkpoint"]
-        return flags + ([f"--restore-file={Path(checkpoint, FAIRSEQ_STATE)}"] if checkpoint else [])
+        return flags + (["--fp16"] if precision == "fp16" or (precision == "auto" and on_gpu) else [])
 
     def update(self, trainer: Any, train_step: Any) -> Any:
         from fairseq.logging import metrics
