@@ -23,7 +23,6 @@ from textkiln.cluster.pulse import Pulse
 from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
 from textkiln.config.schedule import learning_rate
-from textkiln.store import RunFolder
 from textkiln.training.loop import work
 
 LINES = 6
@@ -50,7 +49,7 @@ def in_new_process(function: Any, *arguments: Any) -> Any:
 
 def fast(run: ResolvedRun) -> dict[str, Any]:
     launches = [in_new_process(launch, run, until) for until in (run.steps // 2, run.steps)]
-    lines = RunFolder(Path(run.folder)).metrics.read_text().splitlines()
+    lines = run.files.metrics.read_text().splitlines()
     return {"fast": [json.loads(line)["loss"] for line in lines], "launches": launches}
 
 

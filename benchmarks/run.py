@@ -9,7 +9,7 @@ from pathlib import Path
 
 from speed.workloads import ROOT, WORKLOADS, prepare
 
-from textkiln.training.record import versions
+from textkiln.provenance import versions
 
 CPU_ROWS = ("preprocess", "bart-examples", "bert-examples", "train-cpu")
 SIDES = ("ours", "peer", "best")

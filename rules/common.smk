@@ -14,13 +14,13 @@ onerror:
     plan.on_error()
 
 
-for stage, run_name in plan.run_targets:
+for stage, subject in plan.named_targets:
 
     rule:
         name:
-            f"{stage}:{run_name}"
+            f"{stage}:{subject}"
         input:
-            plan.target(stage, run_name),
+            plan.target(stage, subject),
 
 
 rule link:

@@ -41,3 +41,42 @@ checkpoint gather_corpus:
         "Gathering corpus: {wildcards.job}"
     shell:
         "exec {params.command:q} {output:q}"
+
+
+checkpoint remove_duplicates:
+    """Write a corpus's manifest, with parts from which duplicates are gone."""
+    input:
+        plan.needs("remove_duplicates"),
+    output:
+        touch(plan.ticket("remove_duplicates")),
+    log:
+        plan.log("remove_duplicates"),
+    conda:
+        "../envs/textkiln.yaml"
+    resources:
+        **plan.placement(),
+    params:
+        command=plan.command("remove_duplicates.py"),
+    message:
+        "Removing duplicates: {wildcards.job}"
+    shell:
+        "exec {params.command:q} {output:q}"
+
+
+rule write_data_card:
+    """Describe a corpus, and show it under results/corpora."""
+    input:
+        plan.needs("write_data_card"),
+    output:
+        touch(plan.ticket("write_data_card")),
+    log:
+        plan.log("write_data_card"),
+    localrule: True
+    conda:
+        "../envs/textkiln.yaml"
+    params:
+        command=plan.command("write_data_card.py"),
+    message:
+        "Writing the data card: {wildcards.job}"
+    shell:
+        "exec {params.command:q} {output:q}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import json
 import logging
 import multiprocessing
@@ -21,6 +22,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from textkiln import cli
 from textkiln.cluster.pulse import STOP_SIGNALS, Pulse
 from textkiln.cluster.world import World
 from textkiln.config.data import Corpus
@@ -30,7 +32,7 @@ from textkiln.config.source import merge
 from textkiln.corpus.readers import read_rows
 from textkiln.corpus.sources import EXAMPLE, find_files
 from textkiln.errors import UserError
-from textkiln.files import read_record
+from textkiln.files import read_record, write_record
 from textkiln.interop.engine import FAIRSEQ_RECORD
 from textkiln.planning.plan import Plan
 from textkiln.store import RunFolder
@@ -184,6 +186,13 @@ class Lab:
     def save(self):
         (self.path / "config.yaml").write_text(json.dumps(self.config, indent=1))
 
+    def cli(self, *words):
+        """What the `textkiln` command prints."""
+        self.save()
+        with contextlib.redirect_stdout(io.StringIO()) as printed, _own_logging():
+            cli.main([*words, "--configfile", "config.yaml"])
+        return printed.getvalue()
+
     def plan(self, dry_run=False):
         self.save()
         return Plan(load_project([Path("config.yaml")]), on_slurm=False, cores=1, dry_run=dry_run)
@@ -232,23 +241,40 @@ RANK_MODULES = {
 }
 
 
+@contextlib.contextmanager
+def _own_logging():
+    logger = logging.getLogger("textkiln")
+    saved = logger.handlers, logger.propagate
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = saved
+
+
 def _execute(job, orders):
     if (module := RANK_MODULES.get(job.rule)) and "data_bin" not in orders:  # fairseq runs in its own Python
         importlib.import_module(f"textkiln.{module}").work(ResolvedRun(**orders["run"]), orders, World())
         return
-    logger = logging.getLogger("textkiln")
-    saved = sys.argv, logger.handlers, logger.propagate, {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    saved = sys.argv, {number: signal.getsignal(number) for number in STOP_SIGNALS}
     sys.argv = ["script", str(job.ticket)]
     try:
-        runpy.run_path(str(ROOT / "workflow_scripts" / f"{job.rule}.py"))
+        with _own_logging():
+            runpy.run_path(str(ROOT / "workflow_scripts" / f"{job.rule}.py"))
     except SystemExit:
         raise (
             UserError(job.failure.read_text()) if job.failure.exists() else AssertionError(job.log.read_text())
         ) from None
     finally:
-        sys.argv, logger.handlers, logger.propagate, handlers = saved
+        sys.argv, handlers = saved
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def book_gpu_hours(folder, hours):
+    """As if the run had trained on 64 GPUs."""
+    record = read_record(folder.record)
+    record["launches"][0] |= {"device": "cuda", "ranks": 64, "seconds": 3600 * hours / 64}
+    write_record(folder.record, record)
 
 
 def changed(run, **settings):

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import assert_identical, metrics, paragraphs, state, table, write_jsonl
+from support import assert_identical, book_gpu_hours, metrics, paragraphs, state, table, train, write_jsonl
 
 from textkiln.errors import UserError
 from textkiln.objectives import objective_of
@@ -99,6 +99,49 @@ def test_under_a_frozen_tokenizer_a_new_file_makes_only_its_own_shards(done):
     assert len(set(Path("results/shards").glob("*/*")) - before) == 3, "one for each split"
     Path("data/a.jsonl").unlink()
     assert heavy(done.make()) == MODEL_JOBS
+
+
+def test_a_stray_file_does_not_restart_an_expensive_run(done):
+    book_gpu_hours(old := done.folder(), 500)
+    write_jsonl("data/stray.jsonl", table(paragraphs()[300:400]))
+    with pytest.raises(UserError, match=r"500.0 GPU-hours(.|\n)*added in prose: stray.jsonl(.|\n)*supersede=tiny"):
+        done.make()
+    assert done.folder() == old and len(list(Path("results/store/runs").iterdir())) == 1
+
+    done.config["runs"]["kept"] = done.config["runs"]["tiny"] | {"pin_data": old.path.name}
+    assert done.make("train").count("train_run") == 1, "a run that another name keeps is not superseded"
+    assert done.folder("kept") == old != done.folder()
+
+
+def test_the_guard_has_a_limit_and_a_flag_and_lets_an_undo_pass(done):
+    book_gpu_hours(first := done.folder(), 9)
+    done.change(seed=2)
+    assert heavy(done.make("train")) == ["train_run"]
+    book_gpu_hours(done.folder(), 11)
+    done.change(seed=3)
+    with pytest.raises(UserError, match="seed: 2 -> 3"):
+        done.make()
+    done.config["supersede"] = "tiny"
+    assert heavy(done.make("train")) == ["train_run"]
+    del done.config["supersede"], done.config["runs"]["tiny"]["seed"]
+    book_gpu_hours(done.folder(), 99)
+    assert heavy(done.make()) == [] and done.folder() == first
+
+
+def test_a_pinned_run_goes_on_without_its_raw_files(lab):
+    unbroken = lab.add_run(steps=9).resolve(folder="unbroken")
+    train(unbroken)
+    lab.change(steps=6, pin_data=True)
+    lab.make("train")
+    shutil.rmtree("data")
+    lab.change(steps=9)
+    lab.config["runs"]["branch"] = {"continue_from": "tiny@6", "seed": 9}
+    assert heavy(lab.make()).count("train_run") == 2
+    assert_identical(state(lab.folder()), state(unbroken))
+    assert "a.jsonl" in Path("results/runs/branch/model/README.md").read_text()
+    lab.change(pin_data=False)
+    with pytest.raises(UserError, match="no file matches"):
+        lab.make()
 
 
 def test_a_kept_checkpoint_can_be_exported_later_without_training(lab):

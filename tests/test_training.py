@@ -12,7 +12,7 @@ from support import RECIPES, assert_identical, changed, metrics, on_ranks, state
 from textkiln.cluster.world import World
 from textkiln.config.run import Optimizer
 from textkiln.errors import UserError
-from textkiln.evaluation.scoring import Sample, Scorer, total
+from textkiln.evaluation.scoring import Sample, Scorer
 from textkiln.objectives import objective_of
 from textkiln.objectives.base import to_device
 from textkiln.store import RunFolder
@@ -138,7 +138,7 @@ def score_test_split(run, world):
     model = objective.build_model().eval()
     scorer = Scorer(objective, lambda batch: objective.sums(model, batch), Shape(100, objective.max_length), world)
     sample = Sample.of(next(iter(run.datasets.values())), "test", None)
-    tally = total(scorer.score(sample).values())
+    tally = scorer.score_whole(sample)
     return scorer.metrics([tally]) | tally.counts | {"missed": len(sample.examples) - tally.examples}
 
 

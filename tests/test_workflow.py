@@ -18,8 +18,8 @@ def test_stage_by_stage_to_a_report_and_no_flag_destroys_or_repeats_work(lab, tm
     shutil.move("data", lab.path)
     monkeypatch.chdir(lab.path)
     lab.add_run(resources={"ranks_per_node": 2})
-    assert lab.snakemake("corpus").rules == ["read_files", "gather_corpus"]
-    assert lab.snakemake("tokenizer").rules == ["train_tokenizer"]
+    assert lab.snakemake("corpus:prose").rules == ["read_files", "gather_corpus", "write_data_card"]
+    assert lab.snakemake("tokenizer:pieces").rules == ["train_tokenizer"]
     assert "train_run" in lab.snakemake("--dry-run")
     trained = lab.snakemake("train:tiny")
     assert trained.rules == ["encode_shards", "index_examples", "train_run"]
@@ -41,7 +41,7 @@ def test_stage_by_stage_to_a_report_and_no_flag_destroys_or_repeats_work(lab, tm
     lab.snakemake("--delete-all-output")
     shutil.rmtree(".snakemake")
     Path("data/a.jsonl").touch()
-    assert lab.snakemake().rules == ["read_files", "gather_corpus", "write_report"]
+    assert lab.snakemake().rules == ["read_files", "gather_corpus", "write_data_card", "write_report"]
     assert stored() == before
 
 

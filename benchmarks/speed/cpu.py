@@ -202,7 +202,7 @@ def _megatron_dataset(resolved: ResolvedRun, peers: Peers) -> Any:
     )
     indexed = IndexedDataset(prefix)
     documents = np.arange(len(indexed.document_indices) - 1, dtype=np.int32)
-    return BERTMaskedWordPieceDataset(indexed, prefix, documents, None, Split.train, config)
+    return BERTMaskedWordPieceDataset(indexed, prefix, documents, 4096, Split.train, config)
 
 
 def measure(names: list[str], data: Path, peers: Path) -> list[dict[str, Any]]:
@@ -214,4 +214,5 @@ def measure(names: list[str], data: Path, peers: Path) -> list[dict[str, Any]]:
         ours, peer = map(statistics.median, zip(*repeats, strict=True))
         row = {"name": name, "unit": unit, "ours": ours, "peer": peer, "ratio": ours / peer, "repeats": repeats}
         measured.append(row)
+        print(name, repeats, flush=True)
     return measured

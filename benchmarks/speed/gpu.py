@@ -29,8 +29,6 @@ from textkiln.training.trainer import Trainer
 
 _TIMINGS = 5
 _PEER_SECONDS = 3
-# The largest that stock BERT-large is compiled for. All others take their whole update.
-_BEST_MICRO_BATCH = {"bert": 64}
 _GIB = 2**30
 
 
@@ -136,7 +134,9 @@ def _peak_at(trainer: Trainer, micro_batch: int) -> float:
 
 def _peer(name: str, run: ResolvedRun, turns: Turns, best: bool) -> dict[str, Any]:
     workload, stock = WORKLOADS[name], Stock(run, torch.device("cuda", 0), compiled=best)
-    micro_batch = _BEST_MICRO_BATCH.get(name, run.settings.batch_size) if best else workload.micro_batch
+    micro_batch = run.settings.batch_size if best else workload.micro_batch
+    if name == "bert":  # its attention is not fused, so 64 examples take about 95 GiB
+        micro_batch = 64 if torch.cuda.get_device_properties(0).total_memory > 110 * _GIB else 32
     # Made beforehand and already on the card: the peer has no loader to wait for.
     updates = [stock.batches(step, micro_batch) for step in range(1, 1 + workload.updates_per_timing)]
     if best:

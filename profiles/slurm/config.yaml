@@ -12,6 +12,7 @@ slurm-logdir: results/logs/slurm
 
 set-resources:
   read_files: {mem_mb: 4000, runtime: 240}
+  remove_duplicates: {mem_mb: 4000, runtime: 480}
   train_tokenizer: {mem_mb: 32000, runtime: 240}
   encode_shards: {mem_mb: 4000, runtime: 240}
   index_examples: {mem_mb: 4000, runtime: 120}

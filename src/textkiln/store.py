@@ -1,16 +1,21 @@
 """Where results lie. Everything in the store is named by what determines it, and is complete once it has that name."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from textkiln.files import read_record
 
 RESULTS = Path("results")
 STORE = RESULTS / "store"
+RUNS = STORE / "runs"
 JOBS = RESULTS / ".jobs"
 FAIRSEQ_RECORD = STORE / "fairseq.json"
 SCORES = RESULTS / "scores.csv"
 REPORT = RESULTS / "report.html"
+TABLES = RESULTS / "tables"
+FIGURES = RESULTS / "figures"
 
 TOKENIZER_RECORD = "textkiln.json"
 CHECKPOINT_RECORD = "checkpoint.json"
@@ -20,15 +25,15 @@ PRETRAINED_RECORD = "origin.json"
 
 # Raise a number when the stage's code gives another result: that, and no other change of code, reruns the stage.
 STAGE_VERSIONS = {
-    "corpus": 1,
+    "corpus": 2,
     "tokenizer": 1,
     "shards": 1,
     "examples": 1,
     "train": 1,
-    "evaluate": 1,
+    "evaluate": 2,
     "generate": 1,
-    "score": 1,
-    "report": 1,
+    "score": 2,
+    "report": 2,
 }
 
 
@@ -73,6 +78,17 @@ class RunFolder:
     @property
     def models(self) -> Path:
         return self.path / "models"
+
+    def launches(self) -> list[dict[str, Any]]:
+        return list(read_record(self.record)["launches"]) if self.record.exists() else []
+
+    def gpu_hours(self) -> float:
+        on_gpus = (launch for launch in self.launches() if launch["device"] == "cuda")
+        return float(sum(launch["seconds"] * launch["ranks"] for launch in on_gpus)) / 3600
+
+    def metric_lines(self) -> list[dict[str, Any]]:
+        """Without a last one that is still being written."""
+        return list(map(json.loads, self.metrics.read_bytes().split(b"\n")[:-1])) if self.metrics.exists() else []
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"

@@ -1,6 +1,7 @@
 """The files through which the controller hands a job its work, and hears back."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -52,6 +53,14 @@ class Job:
         return store.RESULTS / "logs" / self.rule / f"{self.id}.log"
 
     @property
+    def stamp(self) -> str:
+        return self.id.rpartition("+")[2].partition(".")[0]
+
+    def is_about(self, name: str) -> bool:
+        """Whether its label is this run, corpus or tokenizer, with or without a step or a number."""
+        return bool(re.match(rf"{re.escape(name)}(@\d+)?(~\d+)?\+", self.id))
+
+    @property
     def slurm_comment(self) -> str:
         return f"rule_{self.rule}_wildcards_{self.id}"
 
@@ -60,18 +69,21 @@ class JobFailed(Exception):
     """A failure that has been explained, and that another attempt might not meet."""
 
 
-def training_job_of(job: slurm.SlurmJob) -> Job | None:
-    prefix = Job("train_run", "").slurm_comment
-    return Job("train_run", job.comment.removeprefix(prefix)) if job.comment.startswith(prefix) else None
+def job_of(job: slurm.SlurmJob) -> Job | None:
+    found = re.fullmatch(r"rule_(\w+?)_wildcards_(.+)", job.comment)
+    return Job(found[1], found[2]) if found else None
 
 
 def training_jobs(folder: str) -> list[slurm.SlurmJob]:
     """The queued and running jobs that train in a run's folder, whichever controller submitted them."""
-    active = ((job, training_job_of(job)) for job in slurm.jobs_here() if job.active)
+    active = ((job, job_of(job)) for job in slurm.jobs_here() if job.active)
     return [
         job
         for job, ours in active
-        if ours and ours.orders.exists() and read_record(ours.orders)["run"]["folder"] == folder
+        if ours
+        and ours.rule == "train_run"
+        and ours.orders.exists()
+        and read_record(ours.orders)["run"]["folder"] == folder
     ]
 
 

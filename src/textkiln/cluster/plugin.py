@@ -7,7 +7,7 @@ import snakemake_executor_plugin_slurm as plugin
 from snakemake_executor_plugin_slurm.job_status_query import query_job_status
 
 from textkiln.cluster import slurm
-from textkiln.cluster.jobs import training_job_of
+from textkiln.cluster.jobs import job_of
 
 # The Snakemake inside a failing job deletes the job's ticket, so it must be gone before we make one.
 _SECONDS_TO_SETTLE = 15
@@ -21,7 +21,8 @@ def _after_eviction(job_id: str) -> str:
     if time.monotonic() - _first_seen.setdefault(job_id, time.monotonic()) < _SECONDS_TO_SETTLE:
         return "COMPLETING"
     if job_id not in _verdicts:
-        training = next((training_job_of(job) for job in slurm.jobs_here() if str(job.id) == job_id), None)
+        ours = filter(None, (job_of(job) for job in slurm.jobs_here() if str(job.id) == job_id))
+        training = next((job for job in ours if job.rule == "train_run"), None)
         if training:
             training.ticket.touch()
         _verdicts[job_id] = "COMPLETED" if training else "FAILED"

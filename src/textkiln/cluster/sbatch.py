@@ -2,12 +2,26 @@
 
 import math
 import shlex
+import subprocess
 from typing import Any
 
 from textkiln.config.resources import Placement, Resources
+from textkiln.errors import UserError
 
 PLACEMENT_KEYS = ("slurm_partition", "slurm_account", "qos", "constraint", "slurm_extra")
 RANK_KEYS = (*PLACEMENT_KEYS, "nodes", "tasks", "tasks_per_gpu", "gres", "mpi", "cpus_per_task", "mem_mb", "runtime")
+_FLAGS = {
+    "slurm_partition": "partition",
+    "slurm_account": "account",
+    "qos": "qos",
+    "constraint": "constraint",
+    "nodes": "nodes",
+    "tasks": "ntasks",
+    "gres": "gres",
+    "cpus_per_task": "cpus-per-task",
+    "mem_mb": "mem",
+    "runtime": "time",
+}
 
 
 def placement_request(placement: Placement, *flags: str) -> dict[str, Any]:
@@ -43,6 +57,16 @@ def ranks_request(resources: Resources) -> dict[str, Any]:
         "mem_mb": resources.memory or 16 * 1024 * resources.slurm_ranks,
         "runtime": math.ceil(resources.runtime),
     }
+
+
+def try_request(wanted: Placement) -> None:
+    """Raises UserError if Slurm would refuse it. Nothing is submitted."""
+    request = ranks_request(wanted) if isinstance(wanted, Resources) else token_request(wanted)
+    flags = [f"--{flag}={request[key]}" for key, flag in _FLAGS.items() if request.get(key)]
+    flags += shlex.split(request["slurm_extra"] or "")
+    result = subprocess.run(["sbatch", "--test-only", *flags, "--wrap=true"], capture_output=True, text=True)
+    if result.returncode:
+        raise UserError(f"Slurm refuses `sbatch {shlex.join(flags)}`: {' '.join(result.stderr.split())}")
 
 
 def token_request(placement: Placement) -> dict[str, Any]:

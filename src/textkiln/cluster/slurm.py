@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -42,7 +43,7 @@ class Allocation(NamedTuple):
     started: str
 
 
-def _ask(*command: str) -> str:
+def _ask(*command: str, patient: bool = True) -> str:
     """Slurm's controller can be busy or down for a while, and a run of weeks must outlast that."""
     # SQUEUE_PARTITION and its like would hide jobs.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
@@ -50,6 +51,9 @@ def _ask(*command: str) -> str:
     while (result := subprocess.run(command, capture_output=True, text=True, env=environment)).returncode:
         if "invalid job id" in result.stderr.lower():
             raise ProcessLookupError("Slurm no longer knows this job.")
+        if not patient:
+            log.warning("Slurm does not answer: %s", result.stderr.strip())
+            return ""
         log.warning(
             "Slurm does not answer %s, so it is asked again in %d s: %s", command[0], pause, result.stderr.strip()
         )
@@ -58,10 +62,15 @@ def _ask(*command: str) -> str:
     return result.stdout
 
 
-def jobs_here() -> list[SlurmJob]:
+def answers() -> bool:
+    return bool(shutil.which("sinfo") and _ask("sinfo", "--summarize", patient=False))
+
+
+def jobs_here(patient: bool = True) -> list[SlurmJob]:
     """The user's jobs that were submitted from this folder, with those that ended in the last few minutes."""
     jobs = []
-    for line in _ask("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%A|%T|%k|%Z").splitlines():
+    command = ("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%A|%T|%k|%Z")
+    for line in _ask(*command, patient=patient).splitlines():
         id_, state, comment, folder = [*line.split("|", 3), "", "", ""][:4]
         if id_.isdigit() and os.path.realpath(folder) == str(Path.cwd().resolve()):
             jobs.append(SlurmJob(int(id_), state, comment))

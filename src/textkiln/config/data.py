@@ -1,6 +1,7 @@
 """Settings of corpora and tokenizers."""
 
 import codecs
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -9,6 +10,12 @@ from textkiln.config.base import Bytes, Count, Settings, Share, Strings, Whole, 
 
 SPLITS = ("train", "valid", "test")
 TEXT_ROLES = ("text", "source", "target")
+
+
+def at_revision(name: str) -> tuple[str, str | None]:
+    """Split a Hub name from the commit in NAME@COMMIT."""
+    found = re.fullmatch(r"(.+)@([0-9a-f]{40})", name)
+    return (found[1], found[2]) if found else (name, None)
 
 
 class Columns(Settings):
@@ -43,6 +50,15 @@ class Split(Settings):
         return self
 
 
+class About(Settings):
+    """Free text for the data card. It affects no result."""
+
+    description: str | None = None
+    origin: str | None = None
+    license: str | None = None
+    credit: str | None = None
+
+
 class Corpus(Settings):
     files: Strings = Field(min_length=1)
     """Paths or globs. `{source}` and `{split}` in them name each file's source (its language) and split."""
@@ -57,6 +73,11 @@ class Corpus(Settings):
     weights: str | None = None
     """A .npy file with a weight for each row of the corpus's one file."""
     lowercase: bool = False
+    min_characters: Whole = 0
+    max_characters: Count | None = None
+    """Documents whose source, or else text, is outside these lengths are dropped and counted."""
+    deduplicate: Literal["exact", "near"] | None = None
+    """Across all files. `near` also drops training documents that share most of their wording with another."""
     split: Split | None = None
     """Applies to files that name no split. If given, it also applies to those that name `train`."""
     shard_size: Bytes = 256 * 1024**2
@@ -64,6 +85,7 @@ class Corpus(Settings):
     on_error: Literal["stop", "skip"] = "stop"
     max_errors: Whole = 1000
     """Bad rows per file that `on_error: skip` tolerates."""
+    about: About = About()
 
     @model_validator(mode="before")
     @classmethod
@@ -76,9 +98,11 @@ class Corpus(Settings):
         return values
 
     @model_validator(mode="after")
-    def _one_kind_of_weight(self) -> Self:
+    def _consistent(self) -> Self:
         if self.weights and self.columns.weight:
             raise ValueError("take weights from a column or from a file, not both")
+        if self.min_characters > (self.max_characters or self.min_characters):
+            raise ValueError("min_characters is more than max_characters")
         return self
 
     @property

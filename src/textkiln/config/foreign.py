@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from textkiln.config.base import Positive, Settings, as_list
-from textkiln.config.data import Split
+from textkiln.config.data import About, Split
 from textkiln.errors import UserError
 
 BINARISED_FORMATS = ("fairseq", "megatron")
@@ -44,6 +44,7 @@ class Binarised(Settings):
     split_digits: bool = False
     split: Split | None = None
     """For Megatron: the shares of documents that are held out at the end of each file."""
+    about: About = About()
 
     @model_validator(mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from textkiln.config.base import Name, Settings
+from textkiln.config.base import Name, Settings, Strings
 from textkiln.config.data import Corpus, PretrainedTokenizer, TrainedTokenizer
 from textkiln.config.fairseq import ENGINE_DEFAULTS, refusals
 from textkiln.config.foreign import BINARISED_FORMATS, Binarised, lacks_tokenizer
@@ -23,10 +23,18 @@ SITE_FILE = Path("site.yaml")
 _FIXED_IN_A_BRANCH = ("recipe", "engine", "tokenizer", "init_from")
 
 
+class Report(Settings):
+    samples: bool = True
+    """Whether it shows held-out text and the models' outputs."""
+
+
 class _Sections(Settings):
     corpora: dict[Name, dict[str, Any]]
     tokenizers: dict[Name, dict[str, Any]] = {}
     runs: dict[Name, dict[str, Any]] = {}
+    report: Report = Report()
+    supersede: Strings = []
+    """For `--config`: the protected runs or sweeps that may start anew."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,11 @@ class Project:
     runs: dict[str, Run]
     """Each run comes after the one that it starts from."""
     site: Site
+    sweeps: dict[str, tuple[str, dict[str, Any]]]
+    """For each run of a sweep: the sweep's name, and the run's values."""
+    report: Report
+    supersede: set[str]
+    """Runs."""
 
     def evaluation_resources(self, run: Run) -> Resources:
         own = run.evaluation.resources
@@ -85,7 +98,12 @@ def load_project(paths: Sequence[Path], overrides: Mapping[str, Any] | None = No
                 )
 
     site = Source([SITE_FILE]).validate(Site, read_yaml(SITE_FILE)) if SITE_FILE.exists() else Site()
-    return Project(corpora, tokenizers, _RunLoader(source, sections, corpora).load(), site)
+    runs = (loader := _RunLoader(source, sections, corpora)).load()
+    allowed = {name.strip() for names in sections.supersede for name in names.split(",")}
+    for name in allowed:
+        _require(source, ["supersede"], "run", name, {**runs, **sections.runs})
+    allowed |= {name for name, (sweep, _) in loader.sweeps.items() if sweep in allowed}
+    return Project(corpora, tokenizers, runs, site, loader.sweeps, sections.report, allowed)
 
 
 def _require(source: Source, keys: list[str], what: str, name: str, defined: Mapping[str, Any]) -> None:
@@ -116,16 +134,18 @@ class _RunLoader:
         self.written: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self.merged: dict[str, dict[str, Any]] = {}
         self.runs: dict[str, Run] = {}
+        self.sweeps: dict[str, tuple[str, dict[str, Any]]] = {}
 
     def load(self) -> dict[str, Run]:
         for block_name, block in self.sections.runs.items():
             keys = ["runs", block_name]
             sweep = self.source.validate(Sweep, {key: block[key] for key in block.keys() & Sweep.model_fields}, keys)
             common = {key: value for key, value in block.items() if key not in Sweep.model_fields}
-            for name, values in sweep.expand(block_name, common):
+            for name, values, swept in sweep.expand(block_name, common):
                 if name in self.written:
                     raise self.source.error(keys, f"two runs would be named {name}.")
                 self.written[name] = keys, values
+                self.sweeps |= {name: (block_name, swept)} if swept else {}
         for name in self.written:
             self._load(name, [])
         return self.runs
@@ -184,6 +204,10 @@ class _RunLoader:
             if isinstance(corpus, Binarised):
                 if set(run.objective.roles(available)) - available:
                     raise self.source.error([*keys, "data"], f"{run.recipe} needs labels, and {name} has only tokens.")
+                if run.pin_data:
+                    raise self.source.error(
+                        [*keys, "pin_data"], f"{name} is read where it lies, so it cannot be pinned."
+                    )
                 if any(corpus.files.values()) and run.order != "mixed":
                     raise self.source.error([*keys, "order"], f"the weights in corpus '{name}' need order: mixed.")
             if missing := set(roles := run.objective.roles(available)) - available:

@@ -1,15 +1,19 @@
 """The settings of a training run."""
 
+import importlib.util
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, ValidationInfo, model_validator
 
+from textkiln import store
 from textkiln.config.base import Count, Minutes, NonNegative, Positive, Settings, Share, Strings, Whole, as_list
 from textkiln.config.generation import Generation, Scoring
 from textkiln.config.objectives import AnyObjective
 from textkiln.config.performance import Performance
 from textkiln.config.resources import Resources
 from textkiln.errors import suggest
+from textkiln.files import read_record
 
 OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
 
@@ -102,6 +106,27 @@ class Evaluation(Settings):
     """Over the run's own, on one node."""
 
 
+class Tracking(Settings):
+    """Copies of metrics.jsonl, in the run's folder."""
+
+    tensorboard: bool = False
+    wandb: bool = False
+    """Offline, for `wandb sync`."""
+    project: str = "textkiln"
+    """For Weights & Biases."""
+
+    @property
+    def wanted(self) -> list[str]:
+        return [package for package in ("tensorboard", "wandb") if getattr(self, package)]
+
+    @model_validator(mode="after")
+    def _installed(self, info: ValidationInfo) -> Self:
+        for package in self.wanted if info.context else ():  # as a user's file is read, and not a rank's orders
+            if not importlib.util.find_spec(package):
+                raise ValueError(f"this needs an optional package. Install it with `pip install {package}`")
+        return self
+
+
 def _data(value: Any) -> Any:
     value = as_list(value)
     return dict.fromkeys(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
@@ -144,6 +169,11 @@ class Run(Settings):
     """With null, no text is generated."""
     scoring: Scoring = Scoring()
     log_every_steps: Count = 10
+    tracking: Tracking = Tracking()
+    pin_data: StrictBool | Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] = False
+    """Keep the corpora and tokenizer that this run last trained with, or those of the run with this fingerprint."""
+    protect_gpu_hours: NonNegative | None = 10
+    """Once the run has used more, a change that would start it anew stops and asks. With null, it never does."""
     pilot_steps: Annotated[int, Field(ge=4)] = 200
     performance: Performance = Performance()
     resources: Resources = Resources()
@@ -204,6 +234,9 @@ class ResolvedRun(Settings):
     tokenizer: str
     datasets: dict[str, str]
     """Each corpus's table of shards, in an order that does not depend on the names."""
+    manifests: dict[str, str] = {}
+    origins: dict[str, Any] = {}
+    """What builds the run again. See `planning.origins`."""
     initial_model: str | None = None
     """A Transformers folder, for `init_from`."""
     origin: str | None = None
@@ -211,9 +244,23 @@ class ResolvedRun(Settings):
     origin_step: Whole = 0
     origin_example: Whole = 0
 
+    @property
+    def files(self) -> store.RunFolder:
+        return store.RunFolder(Path(self.folder))
+
     def first_example(self, step: int) -> int:
         """The position in the stream at which an update begins. The first update is step 1."""
         updates = step - 1 - self.origin_step
         if (skip := self.settings.skip_steps) and step >= skip[0]:
             updates += skip[1] - skip[0] + 1
         return self.origin_example + updates * self.settings.batch_size
+
+
+def launched_in(folder: Path) -> ResolvedRun | None:
+    """As it was last launched, if it ever was."""
+    record = store.RunFolder(folder).record
+    return ResolvedRun(**read_record(record)["run"]) if record.exists() else None
+
+
+def launched_as(name: str) -> ResolvedRun | None:
+    return launched_in(store.RESULTS / "runs" / name)

@@ -58,7 +58,7 @@ class Source:
 
     def validate(self, kind: type[S], values: Any, keys: Sequence[str] = ()) -> S:
         try:
-            return kind.model_validate(values)
+            return kind.model_validate(values, context=self)
         except ValidationError as error:
             problem = error.errors()[0]
         path = [*keys, *(key for key in problem["loc"] if key != "[key]")]

@@ -39,8 +39,8 @@ class Sweep(Settings):
                         raise ValueError(f"a condition names {value!r}, which is no swept value of {key}")
         return self
 
-    def expand(self, name: str, common: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-        """The name and settings of each run."""
+    def expand(self, name: str, common: dict[str, Any]) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
+        """The name, settings and swept values of each run."""
         endings = [key.split(".")[-1] for key in self.sweep]
         labels = dict(zip(self.sweep, endings if len(set(endings)) == len(endings) else self.sweep, strict=True))
         runs = []
@@ -52,7 +52,8 @@ class Sweep(Settings):
             for changes in (chosen, *(change.set for change in self.sweep_overrides if _matches(change.when, chosen))):
                 for key, value in changes.items():
                     run = merge(run, _nested(key, value))
-            runs.append(("_".join([name, *(self._describe(key, labels[key], chosen[key]) for key in chosen)]), run))
+            described = (self._describe(key, labels[key], chosen[key]) for key in chosen)
+            runs.append(("_".join([name, *described]), run, chosen))
         return runs
 
     def _describe(self, key: str, label: str, value: Any) -> str:

@@ -2,10 +2,12 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from textkiln.config.data import SPLITS, Corpus
+from textkiln.corpus import duplicates
 from textkiln.corpus.documents import Dropped, clean, lowered, split_of
 from textkiln.corpus.parts import PartWriter
 from textkiln.corpus.readers import read_rows
@@ -51,7 +53,7 @@ def read_file(file: RawFile, corpus: Corpus) -> dict[str, Any]:
                 continue
             split = split_of(document, file, corpus)
             if split not in writers:
-                writers[split] = PartWriter(corpus.roles)
+                writers[split] = PartWriter(corpus.roles, near=corpus.deduplicate == "near")
             writers[split].add(lowered(document) if corpus.lowercase else document)
             if writers[split].bytes >= corpus.shard_size:
                 finish(split)
@@ -83,17 +85,22 @@ def _describe(read: int, dropped: Counter[str]) -> str:
     return f"{read:,} read, {read - dropped.total():,} kept, {dropped.total():,} dropped{reasons}"
 
 
-def gather(name: str, records: list[str], manifest: str) -> None:
+def _by_content(parts: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """So that renaming a file changes no example's place."""
+    return sorted(parts, key=lambda part: (part["digest"], part["source"] or ""))
+
+
+def gather(name: str, records: list[str], manifest: str, deduplicate: str | None) -> None:
     files = [read_record(Path(record)) for record in records]
-    # Ordered by content, so that renaming a file changes no example's place.
-    parts = sorted(
-        (part for file in files for part in file.pop("parts")), key=lambda p: (p["digest"], p["source"] or "")
-    )
+    parts = _by_content(part for file in files for part in file.pop("parts"))
+    dropped = sum((Counter(file["dropped"]) for file in files), Counter[str]())
+    if deduplicate and parts:
+        distinct, removed = duplicates.remove(parts, near=deduplicate == "near")
+        parts, dropped = _by_content(distinct), dropped + removed
     by_split = {split: [part for part in parts if part["split"] == split] for split in SPLITS}
     digests = {split: digest([[part["digest"], part["source"]] for part in by_split[split]]) for split in SPLITS}
     documents = {split: sum(part["documents"] for part in by_split[split]) for split in SPLITS}
     read = sum(file["read"] for file in files)
-    dropped = sum((Counter(file["dropped"]) for file in files), Counter[str]())
     counts = {"read": read, "kept": read - dropped.total(), "dropped": dropped, "documents": documents}
     write_record(Path(manifest), {"digests": digests, **counts, "parts": parts, "files": files})
     splits = ", ".join(f"{count:,} {split}" for split, count in documents.items())

@@ -23,6 +23,11 @@ def clean(values: dict[str, Any], file: RawFile, corpus: Corpus) -> Document:
     texts = {role: _text(role, value) for role, value in values.items()}
     if empty := [role for role, text in texts.items() if not text]:
         raise Dropped("empty" if len(empty) == len(texts) else f"empty {empty[0]}")
+    length = len(texts.get("source") or texts["text"])
+    if length < corpus.min_characters:
+        raise Dropped("too short")
+    if length > (corpus.max_characters or length):
+        raise Dropped("too long")
     document: Document = {role: [text] for role, text in texts.items() if role in TEXT_ROLES}
     if file.format == "sentences":
         first, *rest = (line.strip() for line in texts["text"].split("\n"))

@@ -2,26 +2,52 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from textkiln import store
 from textkiln.config.data import TEXT_ROLES
+from textkiln.corpus import signatures
 from textkiln.corpus.documents import Document
 from textkiln.files import FORMAT_VERSION, partial_path, sync
 
 _GROUP_BYTES = 1024**2
 _TYPES = dict.fromkeys(TEXT_ROLES, pa.list_(pa.string())) | {"label": pa.string(), "weight": pa.float64()}
+_HASHES = {"exact": (signatures.EXACT, signatures.exact), "near": (signatures.NEAR, signatures.near)}
+
+
+class _TableWriter:
+    def __init__(self, schema: pa.Schema, compression: str) -> None:
+        self._schema = schema.with_metadata({"format": str(FORMAT_VERSION)})
+        self._path = partial_path(store.text_part("new"))
+        self._writer = pq.ParquetWriter(self._path, self._schema, compression=compression, use_dictionary=False)
+
+    def write(self, rows: Iterable[dict[str, Any]]) -> None:
+        self._writer.write_table(pa.Table.from_pylist(list(rows), self._schema))
+
+    def finish(self, path: Path) -> None:
+        self._writer.close()
+        sync(self._path)
+        self._path.replace(path)
+
+    def discard(self) -> None:
+        self._writer.close()
+        self._path.unlink(missing_ok=True)
 
 
 class PartWriter:
-    def __init__(self, roles: list[str]) -> None:
-        self._schema = pa.schema([(role, _TYPES[role]) for role in roles], metadata={"format": str(FORMAT_VERSION)})
-        self._path = partial_path(store.text_part("new"))
-        self._writer = pq.ParquetWriter(self._path, self._schema, compression="zstd", use_dictionary=False)
+    def __init__(self, roles: list[str], near: bool = False) -> None:
+        """With `near`, it also stores the hashes that find near duplicates."""
+        self._text = _TableWriter(pa.schema([(role, _TYPES[role]) for role in roles]), "zstd")
+        self._hashes = {
+            kind: _TableWriter(pa.schema(dict.fromkeys(_HASHES[kind][0], pa.uint64())), "none")
+            for kind in (("exact", "near") if near else ("exact",))
+        }
         self._hash = hashlib.sha256()
         self._group: list[Document] = []
         self._written_bytes = 0
@@ -39,20 +65,28 @@ class PartWriter:
 
     def _flush(self) -> None:
         if self._group:
-            self._writer.write_table(pa.Table.from_pylist(self._group, self._schema))
+            self._text.write(self._group)
+            for kind, writer in self._hashes.items():
+                columns, hashes_of = _HASHES[kind]
+                writer.write(dict(zip(columns, hashes_of(document), strict=True)) for document in self._group)
         self._group, self._written_bytes = [], self.bytes
 
     def finish(self) -> dict[str, Any]:
         self._flush()
-        self._writer.close()
-        sync(self._path)
         digest = self._hash.hexdigest()[:24]
-        self._path.replace(store.text_part(digest))
+        for kind, writer in self._hashes.items():
+            writer.finish(store.text_part(f"{digest}.{kind}"))
+        self._text.finish(store.text_part(digest))
         return {"digest": digest, "documents": self.documents, "sentences": self.sentences, "bytes": self.bytes}
 
     def discard(self) -> None:
-        self._writer.close()
-        self._path.unlink(missing_ok=True)
+        for writer in (self._text, *self._hashes.values()):
+            writer.discard()
+
+
+def read_hashes(digest: str, column: str) -> np.ndarray:
+    kind = "exact" if column in signatures.EXACT else "near"
+    return np.asarray(pq.ParquetFile(store.text_part(f"{digest}.{kind}")).read([column], use_threads=False)[0])
 
 
 class Part:
@@ -70,6 +104,10 @@ class Part:
     def sentences(self, index: int) -> list[str]:
         group = self.group(index)
         return [sentence for role in TEXT_ROLES for document in group.get(role, ()) for sentence in document]
+
+    def documents(self) -> Iterator[Document]:
+        for group in self:
+            yield from (dict(zip(group, values, strict=True)) for values in zip(*group.values(), strict=True))
 
     def __iter__(self) -> Iterator[dict[str, list[Any]]]:
         return map(self.group, range(self.groups))

@@ -10,7 +10,7 @@ import torch
 from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
 from textkiln.evaluation.scoring import Sample, Scorer, Tally, total
-from textkiln.files import read_record, write_record
+from textkiln.files import digest, read_record, write_record
 from textkiln.models.hardware import compute_dtype, micro_batch_shape
 from textkiln.models.loading import cast_exact_buffers
 from textkiln.objectives import objective_of
@@ -19,6 +19,9 @@ from textkiln.store import EXPORT_RECORD
 from textkiln.stream.batching import Shape
 
 log = logging.getLogger(__name__)
+
+# A corpus's held-out examples are scored in so many blocks, which a comparison of runs resamples.
+_BLOCKS = 100
 
 
 def load_export(objective: Objective, folder: str, world: World) -> tuple[Any, Shape]:
@@ -51,6 +54,8 @@ def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
         for subset, tallies in _score_subsets(scorer, samples).items():
             described = {"split": split, "subset": subset, "examples": total(tallies).examples}
             rows.append(described | {"metrics": (metrics := scorer.metrics(tallies))})
+            if subset == "all":
+                rows[-1]["blocks"] = _blocks(scorer, samples, tallies)
             name = list(run.datasets)[subset] if isinstance(subset, int) else subset
             log.info("%s, %s, %s: %s", run.name, split, name, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
 
@@ -64,14 +69,27 @@ def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
     return True
 
 
+def _blocks(scorer: Scorer, samples: list[Sample], tallies: list[Tally]) -> dict[str, Any]:
+    """Runs with the same key have the same examples in each block. Rows are the same under any tokenizer."""
+    shards = [shard for sample in samples for shard in sample.examples.shards]
+    same_cuts = [shard["layout"] == "rows" or [scorer.objective.vocabulary.digest, shard["table"]] for shard in shards]
+    texts = [[Path(shard["path"]).name, shard["examples"]] for shard in shards]
+    each = [scorer.metrics([tally]) for tally in tallies]
+    return {
+        "key": digest([texts, same_cuts, [tally.examples for tally in tallies]]),
+        "weights": [tally.counts[scorer.objective.terms[0]] for tally in tallies],
+        "metrics": {name: [block[name] for block in each] for name in ("loss", "accuracy") if name in each[0]},
+    }
+
+
 def _score_subsets(scorer: Scorer, samples: list[Sample]) -> dict[str | int, list[Tally]]:
     """A corpus is named by its position, so that renaming it makes no score stale."""
     subsets: dict[str | int, list[Tally]] = defaultdict(list)
     for position, sample in enumerate(samples):
-        for source, tally in scorer.score(sample).items():
+        for source, tallies in scorer.score(sample, blocks=_BLOCKS).items():
             for subset in {"all", source or "all", position if len(samples) > 1 else "all"}:
-                subsets[subset].append(tally)
+                subsets[subset] += tallies
     ordered = dict(sorted(subsets.items(), key=lambda item: (item[0] != "all", str(item[0]))))
     for probe, make in scorer.objective.probes().items():
-        ordered[probe] = [tally for sample in samples for tally in scorer.score(sample, make).values()]
+        ordered[probe] = [scorer.score_whole(sample, make) for sample in samples]
     return ordered

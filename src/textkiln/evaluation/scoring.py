@@ -72,12 +72,17 @@ class Scorer:
     """Sharded ranks fetch weights from each other, so all must make equally many passes."""
 
     @torch.no_grad()
-    def score(self, sample: Sample, make: Callable[[Draw], Example] | None = None) -> dict[str | None, Tally]:
-        """By source, over all ranks."""
-        make = make or self.objective.example
-        mine = {source: self._score_slots(sample, slots, make) for source, slots in sample.slots_by_source().items()}
+    def score(
+        self, sample: Sample, make: Callable[[Draw], Example] | None = None, blocks: int = 1
+    ) -> dict[str | None, list[Tally]]:
+        """By source, over all ranks, in about so many blocks of examples in all. The sample's order is random."""
+        make, size = make or self.objective.example, -(-len(sample) // blocks)
+        mine = {
+            source: [self._score_slots(sample, slots[at : at + size], make) for at in range(0, len(slots), size)]
+            for source, slots in sample.slots_by_source().items()
+        }
         everyone = self.world.share(mine)
-        return {source: total(tallies[source] for tallies in everyone) for source in mine}
+        return {source: list(map(total, zip(*(rank[source] for rank in everyone), strict=True))) for source in mine}
 
     def _score_slots(self, sample: Sample, slots: Sequence[int], make: Callable[[Draw], Example]) -> Tally:
         world, tally = self.world, Tally()
@@ -96,6 +101,9 @@ class Scorer:
                     to_device(self.objective.batches([make(sample.draw(chunk[0]))], self.shape)[0], world.device)
                 )
         return tally
+
+    def score_whole(self, sample: Sample, make: Callable[[Draw], Example] | None = None) -> Tally:
+        return total(tally for blocks in self.score(sample, make).values() for tally in blocks)
 
     def metrics(self, tallies: Iterable[Tally]) -> dict[str, float]:
         tally = total(tallies)

@@ -13,7 +13,7 @@ import numpy as np
 from textkiln.config.generation import Scoring
 from textkiln.evaluation import text_metrics
 from textkiln.evaluation.words import Stemmer, is_unspaced
-from textkiln.files import read_record, write_record
+from textkiln.files import digest, read_record, write_record
 from textkiln.store import EXPORT_RECORD
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # Outputs count as collapsed when one text answers most inputs, unless one reference does too.
 _COLLAPSED_SHARE = 0.5
 _FEWEST_TO_JUDGE = 4
+_MOST_BLOCKS = 1000
 
 
 def score_predictions(
@@ -50,7 +51,9 @@ def score_predictions(
         groups.items(), key=lambda group: (group[0][0] != "valid", group[0][1] != "all", str(group[0]))
     ):
         row = _summarise(members, settings)
-        rows.append({"split": split, "subset": subset} | row)
+        rows.append(
+            {"split": split, "subset": subset} | row | ({"blocks": _blocks(members)} if subset == "all" else {})
+        )
         log.info("%s, %s, %s: %s", name, split, subset, ", ".join(f"{k} {v:.4g}" for k, v in row["metrics"].items()))
         if row["metrics"]["collapsed"]:
             log.warning("Warning: most of these outputs are one and the same text.")
@@ -82,6 +85,15 @@ def _score_each(items: list[dict[str, Any]], language: str | None, settings: Sco
         item["stemmer"], item["scores"] = stemmer.name, {}
         for name in (name for name in settings.metrics if name in measures):
             item["scores"] |= measures[name](*_cased(item, settings))
+
+
+def _blocks(items: list[dict[str, Any]]) -> dict[str, Any]:
+    """What a comparison of runs resamples: single examples, or groups of them if they are many."""
+    blocks = [items[at::_MOST_BLOCKS] for at in range(min(len(items), _MOST_BLOCKS))]
+    means = {
+        name: [np.mean([item["scores"][name] for item in block]) for block in blocks] for name in items[0]["scores"]
+    }
+    return {"key": digest([item["input"] for item in items]), "weights": list(map(len, blocks)), "metrics": means}
 
 
 def _top_share(texts: list[str]) -> float:

@@ -35,7 +35,7 @@ def export_model(
 ) -> None:
     """`load` puts the weights of another trainer's checkpoint into the model."""
     resolved = ResolvedRun(**run)
-    folder = RunFolder(Path(resolved.folder))
+    folder = resolved.files
     checkpoint = _sound(folder, step)
     if metric := resolved.settings.checkpoint.exported_by:
         best = read_record(checkpoint / CHECKPOINT_RECORD)["progress"]["best"]

@@ -1,11 +1,13 @@
 """What an exported model says about itself. It holds no paths, no cluster settings and no text from the data."""
 
 import json
+import textwrap
 from typing import Any
 
 from textkiln.config.run import ResolvedRun
 from textkiln.objectives.base import Objective
-from textkiln.training.record import versions
+from textkiln.provenance import raw_files, versions
+from textkiln.tables import Table
 
 
 def provenance(run: ResolvedRun, step: int, tokens: int, checks: dict[str, float]) -> dict[str, Any]:
@@ -15,6 +17,13 @@ def provenance(run: ResolvedRun, step: int, tokens: int, checks: dict[str, float
         "tokens": tokens,
         "fingerprint": run.fingerprint,
         "fingerprinted": run.fingerprinted,
+        "configuration": run.origins["configuration"],
+        "raw_files": raw_files(run.origins),
+        "launches": [
+            {key: value for key, value in launch.items() if key != "slurm_job"}
+            for launch in run.files.launches()
+            if launch["from_step"] < step
+        ],
         "versions": versions(),
         "checks": checks,
     }
@@ -26,6 +35,10 @@ def model_card(objective: Objective, model: Any, facts: dict[str, Any]) -> str:
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained(folder{own_code})"
     if objective.vocabulary.is_bare:
         tokenizer = "# There is no tokenizer: the ids are those of a fairseq dict.txt."
+    files = [
+        {"File": name, "SHA-256": " ".join(sums)} for own in facts["raw_files"].values() for name, sums in own.items()
+    ]
+    launches = [_launch_row(launch) for launch in facts["launches"]]
     return f"""---
 library_name: transformers
 tags: [textkiln, {facts["recipe"]}]
@@ -44,14 +57,39 @@ from transformers import {auto_class}{"" if objective.vocabulary.is_bare else ",
 model = {auto_class}.from_pretrained(folder{own_code})
 ```
 
-## What determines this model
+## Training
 
-Its fingerprint, `{facts["fingerprint"]}`, is the hash of these settings and digests.
-Settings at their default are left out.
+{_table(launches)}
+Exported with {_listed(facts["versions"])}.
 
-```json
-{json.dumps(facts["fingerprinted"], indent=1, ensure_ascii=False)}
-```
+## Building it again
 
-Exported with {", ".join(f"{package} {version}" for package, version in facts["versions"].items())}.
-"""
+With the files below in place, this configuration gives a run with the same fingerprint, `{facts["fingerprint"]}`.
+Names under `given/` stand for local files and folders. `provenance.json` holds the same facts.
+
+<details><summary>Configuration</summary>
+
+{textwrap.indent(json.dumps(facts["configuration"], indent=1, ensure_ascii=False), "    ")}
+
+</details>
+
+{_table(files)}"""
+
+
+def _listed(packages: dict[str, str]) -> str:
+    return ", ".join(f"{package} {version}" for package, version in packages.items())
+
+
+def _launch_row(launch: dict[str, Any]) -> dict[str, str]:
+    return {
+        "Started": launch["started"],
+        "From step": f"{launch['from_step']:,}",
+        "Hardware": f"{launch['ranks']} × {launch['hardware']}",
+        "Precision": launch["precision"],
+        "Hours": f"{launch['seconds'] / 3600:.2f}",
+        "Versions": _listed(launch["versions"]),
+    }
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    return Table("", "", rows).as_markdown()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 
+from textkiln.config.data import at_revision
 from textkiln.errors import UserError
 from textkiln.files import atomic_folder, digest, file_sha256, write_record
 from textkiln.store import PRETRAINED_RECORD
@@ -38,8 +39,9 @@ def fetch_model(name: str, folder: str) -> None:
 
 
 def _download(name: str) -> tuple[dict[str, Path], str]:
+    name, revision = at_revision(name)
     try:
-        snapshot = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+        snapshot = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
         listed = [path.name for path in snapshot.iterdir()] if huggingface_hub.is_offline_mode() else None
         files = _choose(name, listed or huggingface_hub.list_repo_files(name, revision=snapshot.name))
         return {

@@ -55,23 +55,23 @@ def micro_batch_shape(
     elif device.type == "cpu":
         tokens = _CPU_TOKENS
     else:
-        room = _tokens_that_fit(performance, model, device, dtype, holds_logits, ranks)
-        tokens = int(min(_MOST_GPU_TOKENS, max(max_length, room)))
+        # Two thirds of what is left, less the head's chunks: the rest is for the estimate's error and fragmentation.
+        left = torch.cuda.get_device_properties(device).total_memory - state_bytes(performance, model, ranks)
+        fitting = (left - 3 * 2**30) * 2 / 3 / bytes_per_token(performance, model, dtype, holds_logits)
+        tokens = int(min(_MOST_GPU_TOKENS, max(max_length, fitting)))
     return Shape(tokens, max_length, _MULTIPLES[device.type], None if packs else _PASS_COSTS[device.type])
 
 
-def _tokens_that_fit(
-    performance: Performance, model: Any, device: torch.device, dtype: torch.dtype, holds_logits: bool, ranks: int
-) -> float:
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    state = _STATE_BYTES * parameters / (ranks if performance.shard_weights else 1)
+def state_bytes(performance: Performance, model: Any, ranks: int) -> float:
+    parameters: int = sum(parameter.numel() for parameter in model.parameters())
+    return _STATE_BYTES * parameters / (ranks if performance.shard_weights else 1)
+
+
+def bytes_per_token(performance: Performance, model: Any, dtype: torch.dtype, holds_logits: bool = False) -> float:
     # ALBERT, for one, has narrow embeddings and runs one layer many times.
     embeddings, config = model.get_input_embeddings(), model.config
     width = max(embeddings.embedding_dim, getattr(config, "hidden_size", 0))
     layers = max(len(layers_of(model)), getattr(config, "num_hidden_layers", 0))
     live_layers = 2 + layers / 16 if performance.activation_checkpointing else layers
-    per_token = _ACTIVATION_BYTES * dtype.itemsize / 2 * live_layers * width
-    per_token += _LOGIT_BYTES * embeddings.num_embeddings * holds_logits
-    # Two thirds of what is left, less the head's chunks: the rest is for the estimate's error and fragmentation.
-    room = (torch.cuda.get_device_properties(device).total_memory - state - 3 * 2**30) * 2 / 3
-    return float(room / per_token)
+    logits = _LOGIT_BYTES * embeddings.num_embeddings * holds_logits
+    return float(_ACTIVATION_BYTES * dtype.itemsize / 2 * live_layers * width + logits)

@@ -92,8 +92,15 @@ class Objective(ABC):
         """The same by the model's public interface."""
 
     @abstractmethod
+    def describe(self, example: Example) -> dict[str, str]:
+        """Its "input" and what is "expected", for people to read."""
+
+    @abstractmethod
+    def answer(self, model: Any, example: Example) -> str: ...
+
     def show(self, model: Any, example: Example) -> dict[str, str]:
-        """The example and the model's answer, for people to read."""
+        texts = self.describe(example)
+        return {"input": texts["input"], "output": self.answer(model, example), "expected": texts["expected"]}
 
     @cached_property
     def initial_config(self) -> Any:

@@ -111,13 +111,12 @@ class Classification(Objective):
         losses = {name: float(sums[name]) / counts["loss"] for name in ("loss", "cross_entropy")}
         return losses | classification_metrics(sums["confusion"])
 
-    def show(self, model: Any, example: Example) -> dict[str, str]:
+    def describe(self, example: Example) -> dict[str, str]:
+        return {"input": self.vocabulary.decode(example["tokens"]), "expected": self.classes[example["label"]]}
+
+    def answer(self, model: Any, example: Example) -> str:
         chances = self.logits(model, self.alone(example, model.device))[0].float().softmax(0)
-        return {
-            "input": self.vocabulary.decode(example["tokens"]),
-            "output": f"{self.classes[int(chances.argmax())]} ({float(chances.max()):.0%})",
-            "expected": self.classes[example["label"]],
-        }
+        return f"{self.classes[int(chances.argmax())]} ({float(chances.max()):.0%})"
 
 
 OBJECTIVE = Classification

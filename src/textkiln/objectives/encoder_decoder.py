@@ -77,15 +77,15 @@ class EncoderDecoder(TokenObjective):
     def stock_logits(self, model: Any, batch: Batch) -> Tensor:
         return at_scored(model(**self._inputs(model, batch)).logits, batch)
 
-    def show(self, model: Any, example: Example) -> dict[str, str]:
+    def describe(self, example: Example) -> dict[str, str]:
+        decode = self.vocabulary.decode
+        return {"input": decode(example["source"]), "expected": decode(example["target"], keep_special=False)}
+
+    def answer(self, model: Any, example: Example) -> str:
         source = torch.tensor(example["source"], device=model.device)[None]
         room = min(self.max_length - 1, 2 * len(example["target"]))
         greedy = {"num_beams": 1, "do_sample": False, "no_repeat_ngram_size": 0, "min_length": 0}
         written = model.generate(
             input_ids=source, attention_mask=torch.ones_like(source), max_new_tokens=room, **greedy
         )
-        return {
-            "input": self.vocabulary.decode(example["source"]),
-            "output": self.vocabulary.decode(written[0], keep_special=False),
-            "expected": self.vocabulary.decode(example["target"], keep_special=False),
-        }
+        return self.vocabulary.decode(written[0], keep_special=False)

@@ -195,13 +195,19 @@ class MaskedLM(TokenObjective):
         output = model(**self._inputs(batch, batch["real"].long()))
         return self._with_order(at_scored(output[0], batch), output.get("seq_relationship_logits"))
 
-    def show(self, model: Any, example: Example) -> dict[str, str]:
-        guessed, expected = example["tokens"].copy(), example["tokens"].copy()
+    def _filled(self, example: Example, ids: np.ndarray) -> str:
+        tokens = example["tokens"].copy()
+        tokens[example["positions"]] = ids
+        return self.vocabulary.decode(tokens)
+
+    def describe(self, example: Example) -> dict[str, str]:
+        order = {0: " (in order)", 1: " (swapped)"}.get(example["swapped"], "")
+        expected = self._filled(example, example["labels"]) + order
+        return {"input": self.vocabulary.decode(example["tokens"]), "expected": expected}
+
+    def answer(self, model: Any, example: Example) -> str:
         head_input = self.head_input(model, self.alone(example, model.device))
-        guessed[example["positions"]] = self.logits_of(head_input).argmax(1).cpu().numpy()
-        expected[example["positions"]] = example["labels"]
-        texts = {"input": example["tokens"], "output": guessed, "expected": expected}
-        return {heading: self.vocabulary.decode(ids) for heading, ids in texts.items()}
+        return self._filled(example, self.logits_of(head_input).argmax(1).cpu().numpy())
 
 
 OBJECTIVE = MaskedLM

@@ -14,6 +14,7 @@ from textkiln.config.objectives import NoisyClassification as Settings
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.models.diffusion_classifier import DiffusionClassifier, DiffusionClassifierConfig
+from textkiln.models.skeleton import diffusion_sizes
 from textkiln.objectives.base import Batch, Example
 from textkiln.objectives.classification import Classification
 from textkiln.stream.batching import Shape
@@ -54,17 +55,8 @@ class NoisyClassification(Classification):
                 )
             self.initial_config.update(own)
             return self.load_initial()
-        config = DiffusionClassifierConfig(
-            vocab_size=vocabulary.size,
-            hidden_size=sizes.width,
-            num_hidden_layers=sizes.layers,
-            num_attention_heads=sizes.heads,
-            intermediate_size=sizes.feed_forward or 4 * sizes.width,
-            dropout=sizes.dropout or 0.0,
-            pad_token_id=vocabulary.pad,
-            **own,
-        )
-        return DiffusionClassifier(config)
+        own |= diffusion_sizes(sizes)
+        return DiffusionClassifier(DiffusionClassifierConfig(vocabulary.size, pad_token_id=vocabulary.pad, **own))
 
     def replayable(self, model: Any) -> bool:
         return True
@@ -84,6 +76,9 @@ class NoisyClassification(Classification):
         tokens[hit] = vocabulary.mask if self.needs_token else random.integers(vocabulary.size, size=hit.sum())
         smoothing = time if self.settings.time_smoothing else 0.0
         return clean | {"tokens": tokens, "time": time, "smoothing": smoothing, "text_length": len(clean["tokens"])}
+
+    def describe(self, example: Example) -> dict[str, str]:
+        return super().describe(example) | {"noise": f"time {example['time']:.3f}"}
 
     def probes(self) -> dict[str, Callable[[Draw], Example]]:
         return {f"noise={time}": partial(self.example, time=time) for time in _SCORED_TIMES}

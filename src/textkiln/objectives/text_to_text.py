@@ -109,14 +109,21 @@ class WithoutEncoder(TextToText, Causal):
         tokens = np.concatenate([prompt, row.tokens["target"][: self.target_length - 1], [end]])
         return {"tokens": tokens, "first_scored": len(prompt), "weight": self.weight(row)}
 
-    def show(self, model: Any, example: Example) -> dict[str, str]:
-        tokens = example["tokens"]
-        given = example["first_scored"] if example["first_scored"] > 1 else max(1, len(tokens) // 2)
-        prompt = torch.tensor(tokens[:given], device=model.device)[None]
+    @staticmethod
+    def _given(example: Example) -> int:
+        """Of plain text, half is shown as the input."""
+        return int(example["first_scored"] if example["first_scored"] > 1 else max(1, len(example["tokens"]) // 2))
+
+    def describe(self, example: Example) -> dict[str, str]:
+        halves = zip(("input", "expected"), np.split(example["tokens"], [self._given(example)]), strict=True)
+        return {heading: self.vocabulary.decode(ids, keep_special=False) for heading, ids in halves}
+
+    def answer(self, model: Any, example: Example) -> str:
+        given = self._given(example)
+        prompt = torch.tensor(example["tokens"][:given], device=model.device)[None]
         room = min(64, self.max_length - given)
         written = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=room)
-        texts = {"input": tokens[:given], "output": written[0, given:], "expected": tokens[given:]}
-        return {heading: self.vocabulary.decode(ids, keep_special=False) for heading, ids in texts.items()}
+        return self.vocabulary.decode(written[0, given:], keep_special=False)
 
 
 def _by_model(run: ResolvedRun) -> Objective:

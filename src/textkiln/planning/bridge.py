@@ -59,9 +59,12 @@ class Bridge:
         return Plan(self._project, on_slurm, cores, workflow.dryrun)
 
     @property
-    def run_targets(self) -> list[tuple[str, str]]:
-        runs = self._project.runs if self._project else ()
-        return [(stage, run) for run in runs for stage in (*STAGES[2:-1], "pilot", "data_bin")]
+    def named_targets(self) -> list[tuple[str, str]]:
+        if not (project := self._project):
+            return []
+        of_runs = dict.fromkeys((*STAGES[2:-1], "pilot", "data_bin"), project.runs)
+        names: dict[str, Any] = {"corpus": project.corpora, "tokenizer": project.tokenizers, **of_runs}
+        return [(stage, name) for stage in names for name in names[stage]]
 
     def target(self, stage: str, run: str | None = None) -> Callable[[Any], list[str]]:
         def tickets(_: Any) -> list[str]:
@@ -151,11 +154,11 @@ class Bridge:
     def on_error(self) -> None:
         """Report on what there is, and repeat each cause where the user will see it: at the end."""
         failed = [job for job in self._plan.ledger.entries if job.failure.exists() and not job.ticket.exists()]
-        orders = self._plan.report_orders()
+        orders = self._plan.report_orders(is_complete=False)
         if any(Path(path).exists() for run in orders["runs"] for path in run["scores"]) and self._plan.wants_report:
             from textkiln.reporting.build import write_report
 
-            write_report(orders["runs"], orders["corpora"], orders["stamp"], key="incomplete")
+            write_report(**orders)
             log.info("Report on the runs so far: %s", store.REPORT)
         for job in failed:
             log.error("\nError: %s\n(log: %s)", job.failure.read_text(encoding="utf-8"), job.log)

@@ -15,7 +15,7 @@ from textkiln.corpus import binarised
 from textkiln.corpus.readers import read_rows
 from textkiln.corpus.sources import RawFile, all_paths, find_files
 from textkiln.errors import UserError
-from textkiln.files import digest, read_record
+from textkiln.files import digest, points_to, read_record
 from textkiln.planning.ledger import Ledger, Pending, remembered
 from textkiln.store import STAGE_VERSIONS, STORE, TOKENIZER_RECORD
 
@@ -77,7 +77,7 @@ class DataPlanner:
 
     def _records(self, name: str, corpus: Corpus) -> dict[Path, RawFile]:
         if name not in self._files:
-            settings = [STAGE_VERSIONS["corpus"], corpus.identity(exclude={"files"})]
+            settings = [STAGE_VERSIONS["corpus"], corpus.identity(exclude={"files", "about"})]
             files = find_files(name, corpus)
             self._files[name] = {
                 STORE / "files" / f"{digest([settings, file, *map(_stamp, all_paths(file, corpus))])}.json": file
@@ -143,8 +143,19 @@ class DataPlanner:
                 }
                 reading += self.ledger.want("read_files", (manifest, index), name, orders)
             orders = {"name": name, "records": list(map(str, records)), "manifest": str(manifest)}
-            self.ledger.await_file(manifest, "gather_corpus", name, orders, reading)
+            rule = "remove_duplicates" if corpus.deduplicate else "gather_corpus"
+            self.ledger.await_file(manifest, rule, name, orders | {"deduplicate": corpus.deduplicate}, reading)
         return Stored(manifest, read_record(manifest))
+
+    def data_card(self, name: str) -> list[Job]:
+        corpus, manifest, shown = self.project.corpora[name], self.corpus(name).path, store.RESULTS / "corpora"
+        settings = corpus.model_dump(exclude={"files", "about", "weights", "tokenizer", "vocab"}, exclude_none=True)
+        orders = {"name": name, "manifest": str(manifest), "about": corpus.about.identity(), "settings": settings}
+        card = STORE / "cards" / f"{digest([STAGE_VERSIONS['report'], orders])}.md"
+        links = {shown / f"{name}.json": manifest, shown / f"{name}.md": card}
+        orders |= {"card": str(card), "links": {str(link): str(target) for link, target in links.items()}}
+        done = card.exists() and all(points_to(*pair) for pair in links.items())
+        return self.ledger.want("write_data_card", card, name, orders, done=done)
 
     def corpora(self, names: list[str]) -> dict[str, Stored]:
         """All of them, with documents to train on."""
@@ -233,9 +244,9 @@ class DataPlanner:
         self.ledger.await_file(folder, "fetch_model", label, {"name": name, "folder": str(folder)})
         return Stored(folder, read_record(folder / store.PRETRAINED_RECORD))
 
-    def dataset(self, name: str, tokenizer: Stored, run: Run) -> tuple[Path, list[Job]]:
+    def dataset(self, name: str, corpus: Stored, tokenizer: Stored, run: Run) -> tuple[Path, list[Job]]:
         """The list of a corpus's examples as a run divides them, and the job that makes it."""
-        corpus, ids = self.corpus(name), tokenizer.record["digest"]
+        ids = tokenizer.record["digest"]
         roles = run.objective.roles(set((settings := self.project.corpora[name]).roles))
         layout = run.objective.layout(run.max_length, roles[0])
         versions = [STAGE_VERSIONS["shards"], STAGE_VERSIONS["examples"]]

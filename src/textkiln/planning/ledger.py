@@ -58,7 +58,7 @@ class Ledger:
                 return []
             job, repeat = Job(rule, f"{label}+{self.stamp}"), 1
             while job in self.entries:
-                job = Job(rule, f"{label}.{(repeat := repeat + 1)}+{self.stamp}")
+                job = Job(rule, f"{label}~{(repeat := repeat + 1)}+{self.stamp}")
             self._by_key[key], self.entries[job] = job, Entry(orders, [])
             if not self.dry_run:
                 write_record(job.orders, orders)

@@ -8,6 +8,7 @@ from typing import Any
 from textkiln import store
 from textkiln.cluster.jobs import Job
 from textkiln.config.project import Project, start_of
+from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
 from textkiln.planning.data import DataPlanner
@@ -19,7 +20,7 @@ from textkiln.planning.runs import RunPlanner
 STAGES = ("corpus", "tokenizer", "shards", "train", "export", "generate", "evaluate", "report")
 # The rules after which more can be planned. They are Snakemake checkpoints.
 REPLANNING_RULES = {
-    *("gather_corpus", "train_tokenizer", "fetch_tokenizer", "fetch_model", "index_examples"),
+    *("gather_corpus", "remove_duplicates", "train_tokenizer", "fetch_tokenizer", "fetch_model", "index_examples"),
     *("gather_binarised", "index_in_place", "convert_checkpoint"),
     *("train_run", "await_job"),
 }
@@ -98,13 +99,13 @@ class Plan:
             yield stage, partial(self.runs.find_fairseq, again=True)
             return
         project, depth = self.project, STAGES.index("shards" if stage in ("pilot", "data_bin") else stage)
+        if only and stage in ("corpus", "tokenizer"):
+            yield only, partial(self.data.data_card if stage == "corpus" else self._tokenizer, only)
+            return
         involved = self._lineage(only) if only else list(project.runs)
-        corpora = [c for c in project.corpora if not only or any(c in project.runs[run].data for run in involved)]
-        tokenizers = [
-            t for t in project.tokenizers if not only or any(t == project.runs[run].tokenizer for run in involved)
-        ]
+        corpora, tokenizers = self._read_afresh(involved, and_unused=not only)
         for name in corpora:
-            yield name, partial(self._corpus, name)
+            yield name, partial(self.data.data_card, name)
         for name in tokenizers if depth >= 1 else ():
             yield name, partial(self._tokenizer, name)
         for name in involved if depth >= 1 else ():
@@ -117,8 +118,17 @@ class Plan:
             elif depth >= 3:
                 yield name, partial(self._run, name, stage)
 
-    def _corpus(self, name: str) -> list[Job]:
-        return self.ledger.link(name, {store.RESULTS / "corpora" / f"{name}.json": self.data.corpus(name).path})
+    def _read_afresh(self, runs: list[str], and_unused: bool) -> tuple[list[str], list[str]]:
+        """The corpora and tokenizers to build. What serves only pinned runs is left alone: its files may be gone."""
+        project, resolver = self.project, self.resolver
+        named = {project.runs[run].tokenizer for run in runs}
+        live = {project.runs[run].tokenizer for run in runs if not resolver.pinned(run)}
+        tokenizers = [name for name in project.tokenizers if name in live or (and_unused and name not in named)]
+        sampled = {name: getattr(settings, "corpora", ()) for name, settings in project.tokenizers.items()}
+        used = {*(c for run in runs for c in project.runs[run].data), *(c for own in sampled.values() for c in own)}
+        fresh = {c for run in runs for c in project.runs[run].data.keys() - resolver.pinned_corpora(run).keys()}
+        fresh |= {corpus for name in tokenizers for corpus in sampled[name]} if and_unused else set()
+        return [name for name in project.corpora if name in fresh or (and_unused and name not in used)], tokenizers
 
     def _tokenizer(self, name: str) -> list[Job]:
         return self.ledger.link(name, {store.RESULTS / "tokenizers" / name: self.data.tokenizer(name).path})
@@ -138,21 +148,37 @@ class Plan:
             jobs += runs.evaluate(name, step) if stage in ("evaluate", "report") else []
         return jobs
 
-    def report_orders(self) -> dict[str, Any]:
+    def resolved(self, name: str) -> ResolvedRun | None:
+        return self.runs.resolved(name)
+
+    def with_shards(self, name: str) -> ResolvedRun | None:
+        """The run, if its examples can be read."""
+        run = self.resolved(name)
+        return run if run and not self.resolver.datasets(name)[1] else None
+
+    def report_orders(self, is_complete: bool = True) -> dict[str, Any]:
         """Of the runs and corpora that are known by now."""
-        runs, corpora = [], {}
-        for name in self.project.runs:
-            with suppress(Pending, UserError):
-                run = self.runs.run(name)
-                facts = run.model_dump(include={"name", "folder", "steps", "fingerprint", "datasets"})
-                scores = [path for step in self.runs.milestones(name) for path in self.runs.scores(name, step)]
-                parent = self.resolver.resolve(name).parent
-                if parent and not parent.whole_state:
-                    alike = {key: value for key, value in run.fingerprinted.items() if key not in ("init_from", "seed")}
-                    facts["start"] = {"run": parent.name, "step": parent.step, "family": digest(alike)}
-                runs.append(facts | {"recipe": run.settings.recipe, "scores": scores})
-        for name in self.project.corpora:
+        resolved = {name: self.resolved(name) for name in self.project.runs}
+        corpora = {name: path for run in resolved.values() if run for name, path in run.manifests.items()}
+        for name in self._read_afresh(list(resolved), and_unused=True)[0]:
             with suppress(Pending, UserError):
                 corpora[name] = str(self.data.corpus(name).path)
-        key = digest([store.STAGE_VERSIONS["report"], runs, corpora])
-        return {"runs": runs, "corpora": corpora, "stamp": str(_REPORT_STAMP), "key": key}
+        orders = {
+            "runs": [self._report_facts(run) for run in resolved.values() if run],
+            "waiting": [name for name, run in resolved.items() if not run],
+            "corpora": corpora,
+            "samples": self.project.report.samples,
+        }
+        key = digest([store.STAGE_VERSIONS["report"], orders]) if is_complete else "incomplete"
+        return orders | {"stamp": str(_REPORT_STAMP), "key": key}
+
+    def _report_facts(self, run: ResolvedRun) -> dict[str, Any]:
+        facts = run.model_dump(include={"name", "folder", "steps", "fingerprint", "datasets", "manifests"})
+        facts["scores"] = [path for step in self.runs.milestones(run.name) for path in self.runs.scores(run.name, step)]
+        parent = self.resolver.resolve(run.name).parent
+        if parent and not parent.whole_state:
+            alike = {key: value for key, value in run.fingerprinted.items() if key not in ("init_from", "seed")}
+            facts["start"] = {"run": parent.name, "step": parent.step, "family": digest(alike)}
+        if run.name in self.project.sweeps:
+            facts["sweep"], facts["swept"] = self.project.sweeps[run.name]
+        return facts | {"recipe": run.settings.recipe}

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from textkiln import store
 from textkiln.cluster.jobs import Job
-from textkiln.config.data import PretrainedTokenizer
+from textkiln.config.data import PretrainedTokenizer, TrainedTokenizer
 from textkiln.config.foreign import is_checkpoint, lacks_tokenizer
 from textkiln.config.project import start_of
-from textkiln.config.run import FINGERPRINTED, OVERFLOW_IN_FP16, ResolvedRun, Run
-from textkiln.config.schedule import check_length, unfinished_schedule
+from textkiln.config.run import FINGERPRINTED, OVERFLOW_IN_FP16, ResolvedRun, Run, launched_as, launched_in
+from textkiln.config.schedule import check_length
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
 from textkiln.planning.data import DataPlanner, Stored
 from textkiln.planning.ledger import Pending, remembered
-from textkiln.store import RunFolder
+from textkiln.planning.origins import Origins, origins_of
 
 
 class Parent(NamedTuple):
@@ -35,6 +35,7 @@ class Resolved(NamedTuple):
 class Resolver:
     def __init__(self, data: DataPlanner) -> None:
         self.data, self.project, self.ledger = data, data.project, data.ledger
+        self._pins: dict[str, ResolvedRun | None] = {}
 
     def _parent_name(self, run: Run) -> str | None:
         name = start_of(run)[0]
@@ -54,6 +55,39 @@ class Resolver:
         config = self._initial_model(name, run.init_from).path / "config.json"
         return str(json.loads(config.read_bytes()).get("model_type"))
 
+    def pinned(self, name: str) -> ResolvedRun | None:
+        """The launched run whose data this one keeps. Fixed for the controller's life, as the name's link moves."""
+        if name not in self._pins:
+            run = self.project.runs[name]
+            if isinstance(run.pin_data, str):
+                if not (pinned := launched_in(store.RUNS / run.pin_data)):
+                    raise UserError(f"runs.{name}.pin_data: no run has trained in {store.RUNS / run.pin_data}.")
+            else:
+                parent = self._parent_name(run) if run.continue_from else None
+                pinned = (launched_as(name) or (self.pinned(parent) if parent else None)) if run.pin_data else None
+            self._pins[name] = pinned
+        return self._pins[name]
+
+    def pinned_corpora(self, name: str) -> dict[str, Stored]:
+        if not (pinned := self.pinned(name)):
+            return {}
+        data = self.project.runs[name].data
+        if not (kept := {corpus: Path(path) for corpus, path in pinned.manifests.items() if corpus in data}):
+            raise UserError(
+                f"runs.{name}.pin_data: corpora are pinned by their names, which were {', '.join(pinned.datasets)}."
+            )
+        return {corpus: Stored(path, read_record(path)) for corpus, path in kept.items()}
+
+    @remembered
+    def corpora(self, name: str) -> dict[str, Stored]:
+        """In the order of their content, so that neither the corpora's names nor their order in the file matter."""
+        data, pinned = self.project.runs[name].data, self.pinned_corpora(name)
+        fresh = self.data.corpora([corpus for corpus in data if corpus not in pinned])
+        for corpus in fresh:
+            self.data.require_held_out(corpus)
+        found = (fresh | pinned).items()
+        return dict(sorted(found, key=lambda pair: (pair[1].record["digests"]["train"], data[pair[0]] or 0)))
+
     @remembered
     def tokenizer(self, name: str) -> Stored:
         run = self.project.runs[name]
@@ -62,6 +96,8 @@ class Resolver:
         if run.init_from and not lacks_tokenizer(run.init_from):
             self.data.fetched_model(name, run.init_from)  # first, as it explains a wrong name best
             return self.data.fetched_tokenizer(name, PretrainedTokenizer(pretrained=run.init_from))
+        if run.tokenizer and (pinned := self.pinned(name)):
+            return Stored(Path(pinned.tokenizer), read_record(Path(pinned.tokenizer, store.TOKENIZER_RECORD)))
         if run.tokenizer:
             return self.data.tokenizer(run.tokenizer)
         # The corpora must agree on their ids. One may have more than a dictionary, and their order must not matter.
@@ -70,16 +106,8 @@ class Resolver:
 
     @remembered
     def datasets(self, name: str) -> tuple[dict[str, Path], list[Job]]:
-        """In the order of their content, so that neither the corpora's names nor their order in the file matter."""
-        run = self.project.runs[name]
-        corpora = self.data.corpora(list(run.data))
-        for corpus in corpora:
-            self.data.require_held_out(corpus)
-        tokenizer = self.tokenizer(name)
-        in_order = sorted(
-            corpora, key=lambda corpus: (corpora[corpus].record["digests"]["train"], run.data[corpus] or 0)
-        )
-        planned = {corpus: self.data.dataset(corpus, tokenizer, run) for corpus in in_order}
+        run, corpora, tokenizer = self.project.runs[name], self.corpora(name), self.tokenizer(name)
+        planned = {corpus: self.data.dataset(corpus, stored, tokenizer, run) for corpus, stored in corpora.items()}
         return {corpus: path for corpus, (path, _) in planned.items()}, [
             job for _, jobs in planned.values() for job in jobs
         ]
@@ -123,7 +151,7 @@ class Resolver:
         if schedule.cooldown_steps:
             identity["cooldown_end"] = steps
         identity |= {
-            "data": self._data_identity(settings, list(datasets)),
+            "data": self._data_identity(settings, self.corpora(name)),
             "tokenizer": self.tokenizer(name).record["digest"],
             "versions": {stage: store.STAGE_VERSIONS[stage] for stage in ("shards", "examples", "train")},
         }
@@ -133,14 +161,30 @@ class Resolver:
             steps=steps,
             fingerprint=(fingerprint := digest(identity)),
             fingerprinted=identity,
-            folder=str(store.STORE / "runs" / fingerprint),
+            folder=str(store.RUNS / fingerprint),
             tokenizer=str(self.tokenizer(name).path),
             datasets={corpus: str(path) for corpus, path in datasets.items()},
+            manifests={corpus: str(stored.path) for corpus, stored in self.corpora(name).items()},
+            origins=self._origins(name, settings),
             **start,
         )
-        if not Path(run.folder).exists():
-            self._announce(run)
         return Resolved(run, data_jobs, parent)
+
+    def _origins(self, name: str, settings: Run) -> Origins:
+        parent, pinned = self._parent_name(settings), self.pinned(name)
+        fresh = {c: stored for c, stored in self.corpora(name).items() if c not in self.pinned_corpora(name)}
+        revisions: dict[str, str | None] = {}
+        if settings.init_from and not parent:
+            revisions["init_from"] = self._initial_model(name, settings.init_from).record.get("revision")
+        if settings.tokenizer and not (parent or pinned):
+            revisions["tokenizer"] = self.tokenizer(name).record.get("revision")
+            if isinstance(tokenizer := self.project.tokenizers[settings.tokenizer], TrainedTokenizer):
+                fresh |= {} if tokenizer.frozen else self.data.corpora(tokenizer.corpora)
+        inherited = [self.resolve(parent).run.origins] if parent else []
+        if pinned:  # its data, and not its runs
+            inherited.append(pinned.origins | {"configuration": pinned.origins["configuration"] | {"runs": {}}})
+        manifests = {corpus: str(stored.path) for corpus, stored in fresh.items()}
+        return origins_of(self.project, name, settings, manifests, revisions, inherited)
 
     @staticmethod
     def _steps_of_epochs(settings: Run, datasets: dict[str, Path], data_jobs: list[Job]) -> int:
@@ -152,11 +196,11 @@ class Resolver:
         assert settings.epochs
         return max(1, math.ceil(round(settings.epochs * examples / settings.batch_size, 9)))
 
-    def _data_identity(self, settings: Run, corpora: list[str]) -> list[dict[str, Any]]:
+    def _data_identity(self, settings: Run, corpora: dict[str, Stored]) -> list[dict[str, Any]]:
         """Only the training text counts: new held-out data is scored again, not trained again."""
         total = sum(share or 0 for share in settings.data.values()) if len(corpora) > 1 else 0
         return [
-            {"text": self.data.corpus(corpus).record["digests"]["train"]}
+            {"text": corpora[corpus].record["digests"]["train"]}
             | ({"share": round((settings.data[corpus] or 0) / total, 12)} if total else {})
             for corpus in corpora
         ]
@@ -169,7 +213,7 @@ class Resolver:
             fetched = self._initial_model(name, settings.init_from)
             return None, {"initial_model": str(fetched.path)}, {"init_from": fetched.record["digest"]}
         parent = self.resolve(parent_name).run
-        folder, asked = RunFolder(Path(parent.folder)), start_of(settings)[1]
+        folder, asked = parent.files, start_of(settings)[1]
         step = parent.steps if asked is None else asked
         if step <= parent.origin_step or (step > parent.steps and not folder.checkpoint(step).exists()):
             raise UserError(
@@ -189,29 +233,3 @@ class Resolver:
             {"initial_model": str(model)},
             {"init_from": f"{parent.fingerprint}@{model.name}"},
         )
-
-    def _announce(self, run: ResolvedRun) -> None:
-        if remark := unfinished_schedule(run.settings, run.steps):
-            self.ledger.tell(f"Note: {run.name} {remark}.")
-        if (record := store.RESULTS / "runs" / run.name / "run.json").exists():
-            earlier = read_record(record)["run"]
-            changes = "".join(f"\n  {change}" for change in _differences(earlier["fingerprinted"], run.fingerprinted))
-            self.ledger.tell(
-                f"Run {run.name} has changed, so it starts anew. The earlier one stays in {earlier['folder']}, "
-                f"and comes back if you undo this:{changes}"
-            )
-
-
-def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
-    found = []
-    for key in sorted(old.keys() | new.keys()):
-        before, after = old.get(key), new.get(key)
-        if before == after:
-            continue
-        if key in ("data", "tokenizer"):
-            found.append("the training text or its shares" if key == "data" else "the tokenizer")
-        elif isinstance(before or {}, dict) and isinstance(after or {}, dict) and (before or after):
-            found += _differences(before or {}, after or {}, f"{prefix}{key}.")
-        else:
-            found.append(f"{prefix}{key}: {old.get(key, 'default')} -> {new.get(key, 'default')}")
-    return found

@@ -12,20 +12,17 @@ from textkiln.config.fairseq import TOKENS_AROUND_A_LINE
 from textkiln.config.project import reference, start_of
 from textkiln.config.resources import Resources
 from textkiln.config.run import ResolvedRun
+from textkiln.config.schedule import unfinished_schedule
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
 from textkiln.interop.engine import FAIRSEQ_RECORD
+from textkiln.planning.changes import notice_of_change
 from textkiln.planning.ledger import Pending, remembered
 from textkiln.planning.resolve import Resolver
-from textkiln.store import RunFolder
-
-
-def _folder(run: ResolvedRun) -> RunFolder:
-    return RunFolder(Path(run.folder))
 
 
 def _model(run: ResolvedRun, step: int) -> Path:
-    return _folder(run).model(step, run.settings.checkpoint.exported_by)
+    return run.files.model(step, run.settings.checkpoint.exported_by)
 
 
 class RunPlanner:
@@ -41,8 +38,8 @@ class RunPlanner:
         run = self.run(name)
         steps = sorted({*run.settings.milestones, run.steps})
         branched = any(reference(other.continue_from or "")[0] == name for other in self.project.runs.values())
-        if branched and _folder(run).diverged.exists():
-            return [step for step in steps if step <= _folder(run).newest_step()]
+        if branched and run.files.diverged.exists():
+            return [step for step in steps if step <= run.files.newest_step()]
         return steps
 
     @remembered
@@ -66,20 +63,39 @@ class RunPlanner:
             "cores": self.cores,
         }
 
+    def resolved(self, name: str) -> ResolvedRun | None:
+        """None if that needs a job first, or cannot be done."""
+        with suppress(Pending, UserError):
+            return self.run(name)
+        return None
+
+    def _announce(self, run: ResolvedRun) -> None:
+        def is_in_use(fingerprint: str) -> bool:
+            return any(other.fingerprint == fingerprint for other in map(self.resolved, self.project.runs) if other)
+
+        if notice := notice_of_change(run, run.name in self.project.supersede, is_in_use):
+            self.ledger.tell(notice)
+        if pinned := self.resolver.pinned(run.name):
+            self.ledger.tell(f"{run.name} is pinned: it keeps {', '.join(pinned.manifests)} as they were.")
+        if not run.files.path.exists() and (remark := unfinished_schedule(run.settings, run.steps)):
+            self.ledger.tell(f"Note: {run.name} {remark}.")
+
     def links(self, name: str) -> list[Job]:
-        run = self.run(name)
-        folder, shown = _folder(run), store.RESULTS / "runs" / name
+        """All of a run's training waits for these, so here a change is announced or refused."""
+        self._announce(run := self.run(name))
+        folder, shown = run.files, store.RESULTS / "runs" / name
         links = {
             shown / path.name: path
             for path in (folder.record, folder.metrics, folder.log, folder.checkpoints, folder.models)
         }
+        links |= {shown / tool: folder.path / tool for tool in run.settings.tracking.wanted}
         if predictions := self._predictions(run, run.steps):
             links[shown / "predictions.jsonl"] = predictions
         return self.ledger.link(name, links | {shown / "model": _model(run, run.steps)})
 
     def _before_first_step(self, name: str) -> list[Job]:
         run, _, parent = self.resolver.resolve(name)
-        if not parent or (parent.whole_state and _folder(run).saved_steps()):
+        if not parent or (parent.whole_state and run.files.saved_steps()):
             return []
         return (self.train if parent.whole_state else self.export)(parent.name, parent.step)
 
@@ -90,7 +106,7 @@ class RunPlanner:
         A job may end short of it and hand over. The rule is a checkpoint, so we are asked again, and plan the next.
         """
         run, data_jobs, _ = self.resolver.resolve(name)
-        folder = _folder(run)
+        folder = run.files
         for turn in itertools.count():
             job = self.ledger.planned(key := (run.fingerprint, step, turn))
             if not job or not job.ticket.exists():
@@ -134,7 +150,7 @@ class RunPlanner:
     def _data_bin(self, name: str, longest: int | None = None) -> tuple[Path, list[Job]]:
         """The run's data as fairseq's folders, and the job that writes them."""
         (datasets, data_jobs), tokenizer = self.resolver.datasets(name), self.resolver.tokenizer(name)
-        corpora = [self.resolver.data.corpus(corpus) for corpus in datasets]
+        corpora = list(self.resolver.corpora(name).values())
         # fairseq's own files are linked to, so it matters where they lie.
         places = [str(Path.cwd() / c.path) if c.record.get("kind") == "fairseq" else None for c in corpora]
         identity = [store.STAGE_VERSIONS["shards"], tokenizer.record["digest"], [c.record["digests"] for c in corpora]]
@@ -156,9 +172,7 @@ class RunPlanner:
         return [*jobs, *self.ledger.link(name, {store.RESULTS / "data-bin" / name: folder})]
 
     def _still_running(self, run: ResolvedRun, step: int) -> list[Job]:
-        saved = [
-            stop for stop in self._stops()[run.fingerprint] if stop < step and _folder(run).checkpoint(stop).exists()
-        ]
+        saved = [stop for stop in self._stops()[run.fingerprint] if stop < step and run.files.checkpoint(stop).exists()]
         return [job for stop in saved for job in self.train(run.name, stop)]
 
     def _jobs_of_other_controllers(self, run: ResolvedRun) -> list[int]:
@@ -173,18 +187,18 @@ class RunPlanner:
         return self.ledger.want("export_model", model, f"{name}@{step}", orders, needs, done=model.exists())
 
     def _key(self, run: ResolvedRun, step: int, stage: str, method: Any) -> str:
-        digests = [self.resolver.data.corpus(corpus).record["digests"] for corpus in run.datasets]
+        digests = [corpus.record["digests"] for corpus in self.resolver.corpora(run.name).values()]
         return digest([stage, store.STAGE_VERSIONS[stage], _model(run, step).name, digests, method])
 
     def _losses(self, run: ResolvedRun, step: int) -> Path:
         method = [run.settings.validation.examples, run.settings.evaluation.identity(exclude={"resources"})]
-        return _folder(run).scores(step, self._key(run, step, "evaluate", method))
+        return run.files.scores(step, self._key(run, step, "evaluate", method))
 
     def _predictions(self, run: ResolvedRun, step: int) -> Path | None:
         generation = run.settings.generation
         if not generation or not any("source" in self.project.corpora[corpus].roles for corpus in run.datasets):
             return None
-        return _folder(run).predictions(step, self._key(run, step, "generate", generation.identity()))
+        return run.files.predictions(step, self._key(run, step, "generate", generation.identity()))
 
     def _scoring_orders(self, run: ResolvedRun, step: int, predictions: Path) -> dict[str, Any]:
         method = {
@@ -192,7 +206,7 @@ class RunPlanner:
             "languages": [self.project.corpora[corpus].language for corpus in run.datasets],
             "samples": run.settings.evaluation.samples,
         }
-        scores = _folder(run).scores(step, self._key(run, step, "score", [predictions.name, method]))
+        scores = run.files.scores(step, self._key(run, step, "score", [predictions.name, method]))
         paths = {"model": _model(run, step), "predictions": predictions, "scores": scores}
         return method | {"name": run.name} | {key: str(path) for key, path in paths.items()}
 

@@ -1,87 +1,74 @@
-"""The report stage: scores.csv and report.html."""
+"""The report stage: scores.csv, report.html, and its tables and figures as files."""
 
-import csv
-import io
-import json
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from textkiln import store
-from textkiln.files import read_record, write_record, write_text
-from textkiln.reporting import plots
+from textkiln.files import atomic_file, read_record, write_record, write_text
+from textkiln.reporting import plots, summaries
+from textkiln.reporting.results import RunResults
+from textkiln.reporting.sweeps import sweep_table
+from textkiln.tables import Number, Table, to_csv
 
 _COLUMNS = ("run", "step", "split", "subset", "metric", "value", "examples", "low", "high", "method")
-_FLAGS = ("collapsed", "top_output_share")
+# Beyond this, runs are drawn only together.
+_MOST_OWN_CURVES = 32
 
 
-def write_report(runs: list[dict[str, Any]], corpora: dict[str, str], stamp: str, key: str) -> None:
-    """Each run has its "name", "folder", "steps", "datasets" and the "scores" files that it should have by now."""
-    shown = [_read_run(run) for run in runs]
-    rows = [
-        {"run": run["name"], **row, "metric": metric, "value": value, "method": row["methods"].get(metric, "")}
-        | dict(zip(("low", "high"), row["intervals"].get(metric, ("", "")), strict=True))
-        for run in shown
-        for row in run["rows"]
-        for metric, value in row["metrics"].items()
-    ]
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerows([_COLUMNS, *([_as_text(row[column]) for column in _COLUMNS] for row in rows)])
-    write_text(store.SCORES, table.getvalue())
+def write_report(
+    runs: list[dict[str, Any]], corpora: dict[str, str], waiting: list[str], samples: bool, stamp: str, key: str
+) -> None:
+    """`runs` are the arguments of `RunResults`. Those `waiting` are not yet known, as their data is not."""
+    results = [RunResults(**run) for run in runs]
+    _write_scores(results)
+    swept = defaultdict(list)
+    for run in (run for run in results if run.sweep):
+        swept[run.sweep].append(run)
+    overview = summaries.overview(results)
+    overview.notes += [f"Not planned yet, so not shown: {', '.join(waiting)}."] if waiting else []
+    compared = [*(sweep_table(str(name), members) for name, members in swept.items()), *summaries.side_by_side(results)]
+    data = summaries.corpora({name: read_record(Path(path)) for name, path in corpora.items()})
+    tables = {run.name: [*summaries.scores_of(run), summaries.data_of(run)] for run in results}
+    figures = plots.comparisons(results)
+    curves = {run.name: plots.curves_of(run) for run in results if run.lines and len(results) <= _MOST_OWN_CURVES}
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    templates.filters["grouped"] = "{:,}".format
-    manifests = {name: read_record(Path(path)) for name, path in corpora.items()}
-    figures = plots.comparisons(shown)
-    write_text(
-        store.REPORT, templates.get_template("report.html.j2").render(runs=shown, corpora=manifests, figures=figures)
+    templates.tests["figure"] = lambda cell: isinstance(cell, Number)
+    parts = {"overview": overview, "compared": compared, "figures": figures, "corpora": data}
+    page = templates.get_template("report.html.j2")
+    write_text(store.REPORT, page.render(runs=results, tables=tables, curves=curves, samples=samples, **parts))
+
+    every_table = [overview, *compared, data, *(table for own in tables.values() for table in own)]
+    written = _write_files(every_table, [*figures, *curves.values()])
+    for stale in set(read_record(Path(stamp)).get("files", ()) if Path(stamp).exists() else ()) - set(written):
+        Path(stale).unlink(missing_ok=True)
+    write_record(Path(stamp), {"key": key, "files": written})
+
+
+def _write_scores(runs: list[RunResults]) -> None:
+    rows = (
+        (
+            *(run.name, row["step"], row["split"], row["subset"], metric, value, row["examples"]),
+            *row["intervals"].get(metric, ("", "")),
+            row["methods"].get(metric, ""),
+        )
+        for run in runs
+        for row in run.rows
+        for metric, value in row["metrics"].items()
     )
-    write_record(Path(stamp), {"key": key})
+    write_text(store.SCORES, to_csv([_COLUMNS, *rows]))
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-
-
-def _table(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    methods: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
-    for row in rows:
-        for metric, method in row["methods"].items():
-            methods[method]["metrics"][metric] = methods[method]["subsets"][row["subset"]] = None
-    metrics = dict.fromkeys(metric for row in rows for metric in row["metrics"] if metric not in _FLAGS)
-    return {"rows": rows, "metrics": list(metrics), "methods": methods}
-
-
-def _read_run(run: dict[str, Any]) -> dict[str, Any]:
-    folder, corpora = store.RunFolder(Path(run["folder"])), list(run["datasets"])
-    record = read_record(folder.record) if folder.record.exists() else {"launches": []}
-    text = folder.metrics.read_text(encoding="utf-8") if folder.metrics.exists() else ""
-    lines = [line for line in map(json.loads, text.split("\n")[:-1]) if line["step"] <= run["steps"]]
-    results = [read_record(Path(path)) for path in run["scores"] if Path(path).exists()]
-    rows = {}
-    for result in results:
-        for row in result["rows"]:
-            subset = corpora[row["subset"]] if isinstance(row["subset"], int) else row["subset"]
-            # Keyed, since two milestones can share one best checkpoint.
-            key = (result["step"], row["split"], row["subset"], *row["metrics"])
-            rows[key] = {"intervals": {}, "methods": {}} | row | {"step": result["step"], "subset": subset}
-    tables = defaultdict(list)
-    for row in rows.values():
-        tables["Scores of generated text" if row["methods"] else "Scores"].append(row)
-    launches = record["launches"]
-    return run | {
-        "launches": launches,
-        "gpu_hours": sum(launch["seconds"] * launch["ranks"] for launch in launches if launch["device"] == "cuda")
-        / 3600,
-        "last_line": lines[-1] if lines else None,
-        "diverged": read_record(folder.diverged)["cause"] if folder.diverged.exists() else None,
-        "curves": plots.loss_curves(lines, [launch["from_step"] for launch in launches[1:]]) if lines else None,
-        "rows": list(rows.values()),
-        "tables": {title: _table(members) for title, members in tables.items()},
-        "samples": results[-1]["samples"] if results else [],
-        "datasets": {name: read_record(Path(path)) for name, path in run["datasets"].items() if Path(path).exists()},
-    }
+def _write_files(tables: Iterable[Table], figures: Iterable[plots.Plot]) -> list[str]:
+    files = {store.FIGURES / f"{figure.name}.pdf": figure.pdf for figure in figures}
+    for table in (table for table in tables if table.rows):
+        forms = {"csv": table.as_csv(), "md": table.as_markdown(), "tex": table.as_latex()}
+        files |= {store.TABLES / f"{table.name}.{suffix}": text.encode() for suffix, text in forms.items()}
+    for path, content in files.items():
+        with atomic_file(path, durable=False) as partial:
+            partial.write_bytes(content)
+    return list(map(str, files))

@@ -1,109 +1,157 @@
-"""The report's figures, as images that lie within the page."""
+"""The report's figures, each as an image for the page and as a PDF."""
 
 import base64
 import io
+import itertools
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-_MOST_POINTS = 2000
-_HEADLINE_METRICS = ("rougel", "bleu", "chrf", "meteor", "lese1", "accuracy", "loss", "collapsed")
+from textkiln.reporting.results import RunResults
+from textkiln.reporting.sweeps import combination
+
+_MOST_POINTS = 1000
+_MOST_LEGEND_LINES = 40
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, so names in any script show
     "svg.hashsalt": "textkiln",
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "legend.fontsize": "small",
 }
 
 
-class _Plot:
-    image = ""
+@dataclass
+class Plot:
+    name: str
+    """Of its file."""
+    title: str
+    image: str = ""
+    pdf: bytes = b""
 
     @contextmanager
-    def axes(self, x_label: str, y_label: str) -> Iterator[Axes]:
-        with matplotlib.rc_context(_STYLE):
-            figure = Figure(figsize=(8, 3.2), layout="constrained")
-            axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-            axes.grid(alpha=0.25)
-            yield axes
-            figure.legend(loc="outside right upper")
-            svg = io.BytesIO()
-            figure.savefig(svg, format="svg", metadata={"Date": None})
-        self.image = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-
-
-def loss_curves(lines: list[dict[str, Any]], restarts: list[int]) -> str:
-    plot, thinned = _Plot(), lines[:: 1 + len(lines) // _MOST_POINTS]
-    with plot.axes("step", "loss (nats)") as axes:
-        dot = "." if len(thinned) < 20 else None
-        axes.plot([line["step"] for line in thinned], [line["loss"] for line in thinned], marker=dot, label="training")
-        for corpus in dict.fromkeys(name for line in lines for name in line.get("valid", ())):
-            points = [
-                (line["step"], line["valid"][corpus]["loss"]) for line in lines if corpus in line.get("valid", ())
+    def axes(self, x_label: str, *y_labels: str) -> Iterator[list[Axes]]:
+        """A panel for each y label, above one legend."""
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            figure = Figure(layout="constrained")
+            panels = [
+                figure.add_subplot(1, len(y_labels), index, xlabel=x_label, ylabel=y_label)
+                for index, y_label in enumerate(y_labels, 1)
             ]
-            axes.plot(*zip(*points, strict=True), marker="o", markersize=3, label=f"validation: {corpus}")
-        for index, step in enumerate(sorted(set(restarts))):
-            axes.axvline(step, color="grey", linestyle=":", linewidth=0.8, label=None if index else "restart")
-    return plot.image
+            yield panels
+            for panel in panels:
+                panel.grid(alpha=0.25)
+                panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer="step" in x_label))
+            lines = {str(line.get_label()): line for panel in panels for line in panel.lines}
+            legend = {label: line for label, line in lines.items() if not label.startswith("_child")}
+            columns = max(1, min(4, 120 // (8 + max(map(len, legend), default=0))))
+            if 0 < (height := -(-len(legend) // columns)) <= _MOST_LEGEND_LINES:
+                figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns)
+            figure.set_size_inches(9, 3.2 + 0.2 * height * (height <= _MOST_LEGEND_LINES))
+            figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+            figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+        self.image, self.pdf = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}", pdf.getvalue()
 
 
-def comparisons(runs: list[dict[str, Any]]) -> dict[str, str]:
-    """Figures that span runs, by title."""
-    figures = {
-        "Accuracy by noise level": _by_noise_level(runs),
-        "Score by pretraining step": _by_pretraining_step(runs),
-    }
-    return {title: image for title, image in figures.items() if image}
+def _points(run: RunResults, key: str) -> np.ndarray:
+    """Steps and values. Of a long curve, each stretch's lowest and highest stay, so that no spike is lost."""
+    points = np.array([(line["step"], line[key]) for line in run.lines if key in line]).reshape(-1, 2)
+    if len(points) > _MOST_POINTS:
+        stretches = np.array_split(points, _MOST_POINTS // 2)
+        points = np.concatenate([part[np.unique([part[:, 1].argmin(), part[:, 1].argmax()])] for part in stretches])
+    return points.T
 
 
-def _final_rows(run: dict[str, Any]) -> list[dict[str, Any]]:
-    """Of the last export, on the test split if there is one."""
-    last = run["rows"][-1] if run["rows"] else {}
-    return [row for row in run["rows"] if (row["step"], row["split"]) == (last["step"], last["split"])]
+def _draw_training(axes: Axes, run: RunResults, **style: Any) -> None:
+    steps, losses = _points(run, "loss")
+    axes.plot(steps, losses, marker="." if len(steps) < 20 else None, linewidth=1, **style)
+    if run.restarts:
+        heights = np.interp(run.restarts, steps, losses)
+        axes.plot(run.restarts, heights, "v", color="black", markersize=5, fillstyle="none", label="restart", zorder=3)
 
 
-def _by_noise_level(runs: list[dict[str, Any]]) -> str:
-    plot = _Plot()
-    levels = {run["name"]: [row for row in _final_rows(run) if row["subset"].startswith("noise=")] for run in runs}
-    if any(levels.values()):
-        with plot.axes("noise level (time)", "accuracy") as axes:
-            for name, rows in ((name, rows) for name, rows in levels.items() if rows):
-                times = [float(row["subset"].removeprefix("noise=")) for row in rows]
-                axes.plot(
-                    times,
-                    [row["metrics"]["accuracy"] for row in rows],
-                    marker="o",
-                    label=f"{name} ({rows[0]['split']})",
-                )
-    return plot.image
+def curves_of(run: RunResults) -> Plot:
+    plot = Plot(f"run-{run.name}-loss", f"Loss of {run.name}")
+    with plot.axes("step", "loss (nats)") as (axes,):
+        _draw_training(axes, run, label="training")
+        for corpus in dict.fromkeys(name for line in run.lines for name in line.get("valid", ())):
+            seen = [
+                (line["step"], line["valid"][corpus]["loss"]) for line in run.lines if corpus in line.get("valid", ())
+            ]
+            axes.plot(*zip(*seen, strict=True), marker="o", markersize=3, label=f"validation: {corpus}")
+    return plot
 
 
-def _by_pretraining_step(runs: list[dict[str, Any]]) -> str:
+def _styles(runs: list[RunResults]) -> list[dict[str, Any]]:
+    """The seeds of one combination share a colour and a line of the legend."""
+    labels = [", ".join(f"{key} {value}" for key, value in combination(run)) or run.name for run in runs]
+    if len({run.sweep for run in runs}) > 1:
+        labels = [
+            f"{run.sweep}: {label}" if combination(run) else label for run, label in zip(runs, labels, strict=True)
+        ]
+    looks = itertools.cycle(itertools.product(("-", "--", ":", "-."), range(10)))
+    by_label = dict(zip(dict.fromkeys(labels), looks, strict=False))
+    return [{"label": label, "linestyle": by_label[label][0], "color": f"C{by_label[label][1]}"} for label in labels]
+
+
+def comparisons(runs: list[RunResults]) -> list[Plot]:
+    """Figures that span runs."""
+    alike = defaultdict(list)
+    for run in (run for run in runs if run.lines):
+        alike[run.sweep or run.recipe].append(run)
+    plots = [_losses(name, members) for name, members in alike.items() if len(members) > 1]
+    return [plot for plot in (*plots, _by_noise_level(runs), _by_pretraining_step(runs)) if plot.image]
+
+
+def _losses(name: str, runs: list[RunResults]) -> Plot:
+    plot = Plot(f"{name}-losses", f"Losses: {name}")
+    with plot.axes("step", "training loss (nats)", "validation loss (nats)") as (training, validation):
+        for run, style in zip(runs, _styles(runs), strict=True):
+            _draw_training(training, run, **style)
+            validation.plot(*_points(run, "valid_loss"), marker=".", linewidth=1, **style)
+    return plot
+
+
+def _by_noise_level(runs: list[RunResults]) -> Plot:
+    plot = Plot("accuracy-by-noise", "Accuracy by noise level")
+    if noised := [run for run in runs if any(subset.startswith("noise=") for subset in run.final("f1"))]:
+        with plot.axes("noise level (time)", "accuracy") as (axes,):
+            for run, style in zip(noised, _styles(noised), strict=True):
+                rows = {subset: row for subset, row in run.final("accuracy").items() if subset.startswith("noise=")}
+                times = [float(subset.removeprefix("noise=")) for subset in rows]
+                axes.plot(times, [row["metrics"]["accuracy"] for row in rows.values()], marker=".", **style)
+    return plot
+
+
+def _by_pretraining_step(runs: list[RunResults]) -> Plot:
     """A line for each set of runs that differ only in their seed and in the step that they start from."""
-    families: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    families = defaultdict(list)
     for run in runs:
-        if "start" in run and run["rows"]:
-            families[run["start"]["run"], run["start"]["family"]].append(run)
-    lines = [members for members in families.values() if len({run["start"]["step"] for run in members}) > 1]
-    plot = _Plot()
-    if lines:
-        with plot.axes("pretraining steps", "score") as axes:
-            for members in lines:
-                overall = [[row for row in _final_rows(run) if row["subset"] == "all"][-1] for run in members]
-                metric = next(name for name in _HEADLINE_METRICS if name in overall[0]["metrics"])
-                steps = np.array([run["start"]["step"] for run in members])
-                values = np.array([row["metrics"][metric] for row in overall])
-                name = min(run["name"] for run in members).split(f"_{members[0]['start']['run']}")[0]
-                label = f"{name}: {overall[0]['split']} {metric}"
+        if run.start and (metric := run.headline):
+            value = run.final(metric)["all"]["metrics"][metric]
+            label = f"{run.sweep or run.recipe}: {run.final_rows[0]['split']} {metric}"
+            families[run.start["run"], run.start["family"], label].append((run.start["step"], value))
+    plot = Plot("score-by-pretraining-step", "Score by pretraining step")
+    if lines := {key: points for key, points in families.items() if len(dict(points)) > 1}:
+        with plot.axes("pretraining steps", "score") as (axes,):
+            for number, ((_, _, label), points) in enumerate(lines.items(), 1):
+                steps, values = np.array(points).T
                 means = [values[steps == step].mean() for step in np.unique(steps)]
-                (line,) = axes.plot(np.unique(steps), means, marker="o", label=label)
+                (line,) = axes.plot(
+                    np.unique(steps), means, marker="o", label=label + f" ({number})" * (len(lines) > 1)
+                )
                 axes.plot(steps, values, ".", alpha=0.4, color=line.get_color())
-    return plot.image
+    return plot

@@ -9,6 +9,7 @@ import numpy as np
 from textkiln.config.run import ResolvedRun
 from textkiln.shards.dataset import Examples
 from textkiln.stream.blend import blend
+from textkiln.stream.draw import Draw
 from textkiln.stream.permutation import hashed, permute
 
 
@@ -50,6 +51,15 @@ class Order:
     def indices(self, start: int, count: int) -> np.ndarray:
         """The examples at positions start to start + count, as indices into `self.examples`."""
         return self._by_shard(start, count) if self._kind == "by-shard" else self._blended(start, count)
+
+    def draws(self, run: ResolvedRun, step: int) -> list[Draw]:
+        """Of one update, by slot. A draw reads its example only when it is used."""
+        start, count, seed = run.first_example(step), run.settings.batch_size, run.settings.seed
+        indices = enumerate(self.indices(start, count).tolist())
+        return [Draw(self.examples, index, seed, start + slot, slot, count) for slot, index in indices]
+
+    def stream_of(self, index: int) -> str:
+        return list(self.streams)[self._starts.searchsorted(index, "right") - 1]
 
     def _blended(self, start: int, count: int) -> np.ndarray:
         first_turn, skipped = divmod(start, self._block)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import transformers
 from tokenizers import Tokenizer
 
-from textkiln.config.data import PretrainedTokenizer, TrainedTokenizer
+from textkiln.config.data import PretrainedTokenizer, TrainedTokenizer, at_revision
 from textkiln.errors import UserError
 from textkiln.files import atomic_folder, digest, read_record, write_record
 from textkiln.store import TOKENIZER_RECORD
@@ -70,7 +71,7 @@ def fetch_tokenizer(tokenizer: dict[str, Any], folder: str) -> None:
     if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.all_special_ids) + 1:
         raise UserError(f"'{settings.pretrained}' has no tokenizer that the `tokenizers` library can run.")
     with atomic_folder(Path(folder)) as partial:
-        _save(loaded, partial, {}, **facts)
+        _save(loaded, partial, {}, revision=None if path.exists() else _hub_revision(settings.pretrained), **facts)
     log.info("Loaded the tokenizer of %s: %s tokens.", settings.pretrained, f"{len(loaded):,}")
 
 
@@ -79,7 +80,16 @@ def _load(path: Path, settings: PretrainedTokenizer) -> Any:
         return _from_vocabulary(path, settings)
     if path.suffix in _SINGLE_FILES:
         return _with_usual_specials(_SINGLE_FILES[path.suffix](path), path)
-    return transformers.AutoTokenizer.from_pretrained(str(path) if path.exists() else settings.pretrained)
+    name, revision = (str(path), None) if path.exists() else at_revision(settings.pretrained)
+    return transformers.AutoTokenizer.from_pretrained(name, revision=revision)
+
+
+def _hub_revision(name: str) -> str | None:
+    """Of what has just been loaded."""
+    name, revision = at_revision(name)
+    files = ("tokenizer_config.json", "config.json")
+    cached = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in files)
+    return next((Path(file).parent.name for file in cached if isinstance(file, str)), None)
 
 
 def _with_dictionary(path: Path, settings: PretrainedTokenizer, dictionary: Path) -> tuple[Any, dict[str, Any]]:

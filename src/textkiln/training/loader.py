@@ -12,7 +12,6 @@ from textkiln.cluster.pulse import STOP_SIGNALS, when_orphaned
 from textkiln.cluster.world import World
 from textkiln.objectives.base import Objective
 from textkiln.stream.batching import deal
-from textkiln.stream.draw import Draw
 from textkiln.stream.order import Order
 from textkiln.training.memory import Room
 
@@ -30,18 +29,15 @@ class Updates(Dataset[Update]):
         return update if update["shape"] == self.room.shape else self[step]
 
     def __getitem__(self, step: int) -> Update:
-        objective, examples, settings = self._objective, self._order.examples, self._objective.run.settings
-        start, count = objective.run.first_example(step), settings.batch_size
-        indices = self._order.indices(start, count)
-        lengths = np.minimum(examples.lengths(indices), objective.max_length)
-
-        def make(slot: int) -> Any:
-            return objective.example(Draw(examples, int(indices[slot]), settings.seed, start + slot, slot, count))
-
-        shape, mine = self.room.shape, [make(slot) for slot in deal(lengths, self._rank, self._ranks).tolist()]
+        objective, draws = self._objective, self._order.draws(self._objective.run, step)
+        lengths = self._order.examples.lengths(np.array([draw.index for draw in draws])).clip(max=objective.max_length)
+        shape, mine = (
+            self.room.shape,
+            [objective.example(draws[slot]) for slot in deal(lengths, self._rank, self._ranks)],
+        )
         update = {"batches": objective.batches(mine, shape), "examples": len(mine), "shape": shape}
-        if not mine or settings.performance.shard_weights:
-            update["filler"] = objective.batches([make(int(lengths.argmin()))], shape)[0]
+        if not mine or objective.run.settings.performance.shard_weights:
+            update["filler"] = objective.batches([objective.example(draws[lengths.argmin()])], shape)[0]
         return update
 
 

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.files import write_record
-from textkiln.store import RunFolder
 from textkiln.training.journal import Diverged
 from textkiln.training.loader import Update, prefetch
 from textkiln.training.profiling import Tracer
@@ -89,7 +87,7 @@ def _is_multiple(step: int, interval: int | None) -> bool:
 
 
 def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
-    folder = RunFolder(Path(run.folder))
+    folder = run.files
     try:
         with writer_lock(folder) if world.is_first else nullcontext():
             trainer = Trainer(run, world)

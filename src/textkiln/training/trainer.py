@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 class Trainer:
     def __init__(self, run: ResolvedRun, world: World) -> None:
         began = time.monotonic()
-        self.run, self.world, self.folder = run, world, RunFolder(Path(run.folder))
+        self.run, self.world, self.folder = run, world, run.files
         performance = run.settings.performance
         checkpoint, self.progress = world.share(self._starting_point() if world.is_first else None)[0]
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()

@@ -40,13 +40,13 @@ class Validator:
         self._model.eval()
         self._scorer.shape = self._room.shape
         with torch.compiler.set_stance("force_eager"):  # compiling for it would take longer than it saves
-            tallies = {name: list(self._scorer.score(sample).values()) for name, sample in self._samples.items()}
+            tallies = {name: self._scorer.score_whole(sample) for name, sample in self._samples.items()}
         self._model.train()
-        overall = self._scorer.metrics(tally for corpus in tallies.values() for tally in corpus)
+        overall = self._scorer.metrics(tallies.values())
         if (metric := self._metric) and math.isfinite(overall.get(metric, math.nan)):
             sign = 1 if metric.endswith(_LOWER_IS_BETTER) else -1
             best = progress.best
             if not best or best["metric"] != metric or sign * overall[metric] < sign * best["value"]:
                 progress.best = {"metric": metric, "value": overall[metric], "step": progress.step}
-        by_corpus = {name: self._scorer.metrics(corpus) for name, corpus in tallies.items()}
+        by_corpus = {name: self._scorer.metrics([tally]) for name, tally in tallies.items()}
         return {f"valid_{name}": value for name, value in overall.items()} | {"valid": by_corpus}

@@ -82,7 +82,7 @@ def _pruning(folder: RunFolder, keep_last: int) -> Iterator[None]:
 
 def _starting_point(run: ResolvedRun, place: Path) -> tuple[list[str], dict[str, Any]]:
     """The flags that give fairseq its model and its state, and the progress so far."""
-    folder, origin, optimizer = RunFolder(Path(run.folder)), run.origin and Path(run.origin), run.settings.optimizer
+    folder, origin, optimizer = run.files, run.origin and Path(run.origin), run.settings.optimizer
     words = write_initial(objective_of(run), place / "initial.pt") if run.initial_model else []
     progress: dict[str, Any] = {"step": 0, "tokens": 0, "best": None, "unlogged": []}
     if checkpoint := checkpoints.newest_sound(folder):
@@ -122,7 +122,7 @@ def _rank_orders(run: ResolvedRun, orders: dict[str, Any], place: Path) -> dict[
 
 def start_fairseq(job: Job, orders: dict[str, Any], launcher: Launcher) -> Ending:
     run, place = ResolvedRun(**orders["run"]), job.file(".fairseq")
-    folder = RunFolder(Path(run.folder))
+    folder = run.files
     shutil.rmtree(place, ignore_errors=True)
     place.mkdir(parents=True)
     write_record(place / "orders.json", rank_orders := _rank_orders(run, orders, place))

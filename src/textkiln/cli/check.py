@@ -1,0 +1,74 @@
+"""Check the configuration, files, models and Slurm requests, and estimate what each run will take."""
+
+import argparse
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from textkiln.cli.options import add_configfile, load_plan, require_run, size_text
+from textkiln.errors import UserError
+
+if TYPE_CHECKING:
+    from textkiln.config.run import Run
+    from textkiln.planning.estimates import Estimate
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="*", metavar="RUN", help="by default all")
+    parser.add_argument("--local", action="store_true", help="do not ask Slurm")
+    add_configfile(parser)
+
+
+def _describe(run: "Run", e: "Estimate") -> Iterator[str]:
+    about = "" if e.is_counted else "about "
+    yield f"model      {e.parameters:,} parameters, {e.vocabulary:,} ids"
+    yield f"updates    {e.steps:,}, each of {run.batch_size:,} examples and about {e.tokens_per_update:,.0f} tokens"
+    yield f"passes     {'; '.join(f'{about}{passes:,.2f} over {corpus}' for corpus, passes in e.passes.items())}"
+    yield f"memory     {size_text(e.state_bytes)} a GPU, and {size_text(e.example_bytes)} for each example in a pass"
+    saved = f"{size_text(e.checkpoints * e.checkpoint_bytes)} in up to {e.checkpoints:,} checkpoints"
+    exported = size_text(4 * e.parameters * (1 + len(run.milestones)))
+    yield f"disk       {saved}, {exported} of models, {about}{size_text(e.data_bytes)} of shards and text"
+    measured = e.pilot and f"; its last pilot measured {e.pilot['projected_gpu_hours']:,.1f} on {e.pilot['hardware']}"
+    yield f"GPU-hours  about {e.gpu_hours:,.{0 if e.gpu_hours > 100 else 2}f}{measured or ''}"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from textkiln.cluster import sbatch, slurm
+
+    plan = load_plan(arguments)
+    names = [require_run(plan, name) for name in arguments.runs] or list(plan.project.runs)
+    for name in arguments.runs or [None]:
+        plan.target("evaluate", name)
+    ask_slurm = not arguments.local and slurm.answers()
+
+    from textkiln.planning import estimates
+
+    logging.getLogger("textkiln.tokenization").setLevel(logging.WARNING)
+    estimator, problems, hours = estimates.Estimator(plan), [], 0.0
+    for name in names:
+        settings = plan.project.runs[name]
+        print(f"{name} ({settings.recipe})")
+        try:
+            estimate = estimator.estimate(name)
+            hours += estimate.gpu_hours if estimate else 0
+            lines = _describe(settings, estimate) if estimate else [f"No estimate before `snakemake shards:{name}`."]
+            print(*(f"  {line}" for line in lines), sep="\n")
+            if ask_slurm:
+                sbatch.try_request(plan.project.site.under(settings.resources))
+                sbatch.try_request(plan.project.evaluation_resources(settings))
+                print("  Slurm      accepts its requests")
+        except UserError as error:
+            problems.append(f"runs.{name}: {error}")
+            print(f"  Problem: {error}")
+    if ask_slurm:
+        sbatch.try_request(plan.project.site.placement())
+    print(f"""
+In all about {hours:,.1f} GPU-hours of training, from each run's first step. This assumes:
+- {estimates.UTILISATION:.0%} of an H100's {estimates.PEAK_TFLOPS:g} TFLOP/s (or of performance.peak_tflops), at least \
+{1000 * estimates.LEAST_SECONDS:g} ms an update, and no waiting for the network. `snakemake pilot` measures instead.
+- Before shards are built: {estimates.BYTES_PER_TOKEN} bytes a token, and files like the start of a few.
+- 16-bit activations and AdamW's state. With init_from, the model as it is stored, without new heads.""")
+    if not ask_slurm:
+        print("Slurm was not asked" + ("." if arguments.local else ", as none answers here."))
+    if problems:
+        raise UserError("\n".join(problems))

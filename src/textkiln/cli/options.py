@@ -1,0 +1,44 @@
+"""What the subcommands share that look at a project."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from textkiln.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from textkiln.planning.plan import Plan
+
+_DEFAULT = Path("config/config.yaml")
+
+
+def add_configfile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--configfile", type=Path, action="append", metavar="FILE", help=f"as for snakemake; by default {_DEFAULT}"
+    )
+
+
+def load_plan(arguments: argparse.Namespace) -> "Plan":
+    """It only looks: no job is ordered."""
+    from textkiln.config.project import load_project
+    from textkiln.planning.plan import Plan
+
+    if not arguments.configfile and not _DEFAULT.exists():
+        raise UserError(f"There is no {_DEFAULT} here. Go to the project's folder, or name a file with --configfile.")
+    return Plan(load_project(arguments.configfile or [_DEFAULT]), on_slurm=False, cores=1, dry_run=True)
+
+
+def require_run(plan: "Plan", name: str) -> str:
+    if name not in plan.project.runs:
+        raise UserError(f"There is no run '{name}'. {suggest(name, plan.project.runs)}")
+    return name
+
+
+def positive(text: str) -> int:
+    if (value := int(text.replace(",", ""))) < 1:
+        raise ValueError(text)
+    return value
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

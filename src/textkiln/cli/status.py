@@ -1,0 +1,49 @@
+"""Show each run's step, loss, speed, time left, Slurm state and restarts, and why it failed if it did."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from textkiln.cli.options import add_configfile, load_plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_configfile(parser)
+    parser.add_argument("--json", action="store_true", help="for scripts")
+
+
+def _duration(seconds: float) -> str:
+    days, minutes = divmod(max(1, round(seconds / 60)), 1440)
+    return f"{days}d {minutes // 60}h" if days else f"{minutes // 60}h {minutes % 60:02d}m"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from textkiln.config.run import launched_as
+    from textkiln.reporting.status import queue, status_of
+
+    plan, jobs, statuses, changed = load_plan(arguments), queue(), [], []
+    for name, settings in plan.project.runs.items():
+        launched, resolved = launched_as(name), plan.resolved(name)
+        if launched and resolved and launched.fingerprint != resolved.fingerprint:
+            changed.append(name)
+            resolved = None
+        inputs = [*settings.data, *filter(None, [settings.tokenizer])]
+        statuses.append(status_of(name, resolved or launched, settings.steps, inputs, jobs))
+    if arguments.json:
+        print(json.dumps([asdict(status) | {"changed": status.name in changed} for status in statuses], indent=1))
+        return
+
+    rows = [("Run", "State", "Step", "Loss", "Tokens/s", "Left", "Slurm", "Restarts")]
+    for status in statuses:
+        step = f"{status.step:,}" + (f" of {status.steps:,}" if status.steps else "")
+        loss = "-" if status.loss is None else f"{status.loss:.3f}"
+        speed = f"{status.tokens_per_second:,.0f}" if status.tokens_per_second else "-"
+        left = _duration(status.seconds_left) if status.seconds_left else "-"
+        rows.append((status.name, status.state, step, loss, speed, left, status.slurm or "-", str(status.restarts)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for name in changed:
+        print(f"\n{name} is shown as it was launched. With today's configuration and data, it is another run.")
+    for status in (status for status in statuses if status.cause):
+        print(f"\n{status.name}: {status.cause}\nLog: {status.log}")

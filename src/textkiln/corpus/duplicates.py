@@ -1,0 +1,89 @@
+"""Finding documents that occur more than once across a corpus's parts, and held-out ones that occur in training."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from textkiln import store
+from textkiln.corpus import signatures
+from textkiln.corpus.parts import Part, PartWriter, read_hashes
+from textkiln.files import digest, read_record, write_record
+
+# Hashes that are sorted at once. Beyond them, memory grows by one byte a document.
+HASHES_PER_PASS = 2**23
+# Of two copies, the held-out one stays. So a score's data does not depend on what is trained on.
+_PRECEDENCE = ("test", "valid", "train")
+_EXACT, _NEAR = 1, 2
+_REASONS = {_EXACT: "exact duplicate", _NEAR: "near duplicate"}
+
+PartRecord = dict[str, Any]
+
+
+def _repeats(parts: Sequence[PartRecord], starts: np.ndarray, column: str) -> Iterable[np.ndarray]:
+    """The numbers of documents whose hash an earlier one has. Each pass takes the hashes of one remainder."""
+    passes = 1 + int(starts[-1]) // HASHES_PER_PASS
+    for remainder in range(passes):
+        hashes, numbers = [], []
+        for part, start in zip(parts, starts, strict=False):
+            values = read_hashes(part["digest"], column)
+            chosen = np.flatnonzero((values >> np.uint64(8)) % passes == remainder)
+            distinct, first = np.unique(values[chosen], return_index=True)
+            yield start + np.delete(chosen, first)  # at once, so that a million copies of one text take no room
+            hashes.append(distinct)
+            numbers.append(start + chosen[first])
+        yield np.delete(np.concatenate(numbers), np.unique(np.concatenate(hashes), return_index=True)[1])
+
+
+def remove(parts: Sequence[PartRecord], near: bool) -> tuple[list[PartRecord], Counter[str]]:
+    """The parts without duplicates, and how many were dropped. A part that has none stays as it is."""
+    parts = sorted(parts, key=lambda part: _PRECEDENCE.index(part["split"]))
+    starts = np.cumsum([0, *(part["documents"] for part in parts)])
+    held_out = sum(part["documents"] for part in parts if part["split"] != "train")
+    verdicts = np.zeros(starts[-1], np.uint8)
+    for column in signatures.NEAR if near else ():
+        for numbers in _repeats(parts, starts, column):
+            verdicts[numbers[numbers >= held_out]] = _NEAR  # held-out ones may be one source's several references
+    for numbers in _repeats(parts, starts, "whole"):
+        verdicts[numbers] = _EXACT
+
+    kept = []
+    for part, start in zip(parts, starts, strict=False):
+        if not (own := verdicts[start : start + part["documents"]]).all():
+            kept.append(part | _without(Part(part["digest"]), own) if own.any() else part)
+    return kept, +Counter({reason: int((verdicts == verdict).sum()) for verdict, reason in _REASONS.items()})
+
+
+def _without(part: Part, verdicts: np.ndarray) -> PartRecord:
+    writer = PartWriter(part.roles)
+    try:
+        for document, verdict in zip(part.documents(), verdicts, strict=True):
+            if not verdict:
+                writer.add(document)
+        return writer.finish()
+    finally:
+        writer.discard()
+
+
+def overlap(manifests: Sequence[dict[str, Any]]) -> list[dict[str, int] | None]:
+    """For each corpus, the held-out documents whose input is also in the training split of any of them.
+
+    None for a binarised corpus, which has no text to compare.
+    """
+    path = store.STORE / "overlap" / f"{digest([manifest['digests'] for manifest in manifests])}.json"
+    if not path.exists():
+        text = [None if "kind" in manifest else manifest["parts"] for manifest in manifests]
+        held_out = [(at, part) for at, parts in enumerate(text) for part in parts or () if part["split"] != "train"]
+        hashes = [read_hashes(part["digest"], "input") for _, part in held_out]
+        wanted = np.unique(np.concatenate([np.zeros(1, np.uint64), *hashes]))
+        seen = np.zeros(len(wanted), bool)
+        for part in (part for parts in text for part in parts or () if part["split"] == "train"):
+            trained = read_hashes(part["digest"], "input")
+            places = wanted.searchsorted(trained, "right") - 1
+            seen[places[wanted[places] == trained]] = True
+        counts = [None if parts is None else {"valid": 0, "test": 0} for parts in text]
+        for (at, part), own in zip(held_out, hashes, strict=True):
+            counts[at][part["split"]] += int(seen[wanted.searchsorted(own)].sum())  # type: ignore[index]
+        write_record(path, {"counts": counts})
+    return list(read_record(path)["counts"])

@@ -1,0 +1,53 @@
+"""A guess at a corpus's size from the start of some of its files, before any job has read it."""
+
+import itertools
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow.parquet as pq
+from xopen import xopen
+
+from textkiln.config.data import TEXT_ROLES, Corpus, Split
+from textkiln.corpus.readers import read_rows
+from textkiln.corpus.sources import RawFile, find_files
+
+_FILES = 8
+_BYTES_EACH = 2**23
+
+
+class Survey(NamedTuple):
+    """Of the training split, before any filter."""
+
+    documents: float
+    bytes: dict[str, float]
+    """By role."""
+
+
+def _lines(file: RawFile) -> float:
+    if file.format == "parquet":
+        return float(pq.ParquetFile(file.path).metadata.num_rows)
+    with Path(file.path).open("rb") as stored, xopen(stored, "rb", threads=0) as plain:
+        start = plain.read(_BYTES_EACH)
+        share = stored.tell() / Path(file.path).stat().st_size if len(start) == _BYTES_EACH else 1
+    return max(1, start.count(b"\n")) / share
+
+
+def _of_file(file: RawFile, corpus: Corpus) -> Counter[str]:
+    found: Counter[str] = Counter()
+    for row in read_rows(file, corpus):
+        found.update({role: len(str(row.values.get(role) or "").encode()) for role in TEXT_ROLES}, documents=1)
+        if found.total() > _BYTES_EACH:
+            scale = max(1.0, _lines(file) / row.line)
+            return Counter({key: round(count * scale) for key, count in found.items()})
+    return found
+
+
+def survey(name: str, corpus: Corpus) -> Survey:
+    files = [file for file in find_files(name, corpus) if file.split in (None, "train")]
+    seen = list(itertools.islice(files, 0, None, max(1, -(-len(files) // _FILES))))
+    sizes = {file: Path(file.path).stat().st_size for file in files}
+    split = corpus.split or (Split() if any(file.split is None for file in files) else Split(valid=0, test=0))
+    scale = sum(sizes.values()) / max(1, sum(map(sizes.__getitem__, seen))) * (1 - split.valid - split.test)
+    found = sum((_of_file(file, corpus) for file in seen), Counter[str]())
+    return Survey(scale * found["documents"], {role: scale * found[role] for role in TEXT_ROLES if found[role]})

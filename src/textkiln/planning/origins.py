@@ -1,0 +1,87 @@
+"""A configuration that builds one run again, without this site's folders and cluster settings."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from textkiln.config.data import TrainedTokenizer
+from textkiln.config.foreign import Binarised
+from textkiln.config.project import Project
+from textkiln.config.run import Run
+from textkiln.corpus.sources import EXAMPLE
+
+# "configuration"; each corpus's "manifests"; and for each corpus, what its real "folders" are called there.
+Origins = dict[str, Any]
+
+_OF_THIS_SITE: Any = {
+    **dict.fromkeys(("resources", "tracking", "pin_data", "protect_gpu_hours"), True),
+    "evaluation": {"resources"},
+}
+_PATHS = ("weights", "tokenizer", "vocab", "dictionary")
+
+
+def _elsewhere(name: str, revision: str | None = None) -> str:
+    """A Hub name at its revision, or a local path without its folder."""
+    if revision:
+        return f"{name.partition('@')[0]}@{revision}"
+    path = Path(name).expanduser()
+    return f"given/{path.resolve().name}" if path.exists() or name.count("/") != 1 else name
+
+
+def _without_paths(values: dict[str, Any]) -> dict[str, Any]:
+    return values | {key: _elsewhere(values[key]) for key in _PATHS if values.get(key)}
+
+
+def _corpus(project: Project, name: str) -> tuple[dict[str, Any], dict[str, str]]:
+    corpus, fixed = project.corpora[name], {}
+    for pattern in corpus.files:
+        parts = Path(pattern).expanduser().parts
+        fixed[pattern] = Path(*itertools.takewhile(lambda part: not re.search(r"[*?[{]", part), parts[:-1]))
+    distinct = list(dict.fromkeys(map(str, fixed.values())))
+    folders = {real: f"data/{name}" + f"/{at}" * (len(distinct) > 1) for at, real in enumerate(distinct, 1)}
+    files: list[Any] = []
+    for pattern, folder in fixed.items():
+        weight = corpus.files[pattern] if isinstance(corpus, Binarised) else None
+        moved = str(folders[str(folder)] / Path(pattern).expanduser().relative_to(folder))
+        files += [weight] * bool(weight) + [pattern if pattern == EXAMPLE else moved]
+    return _without_paths(corpus.identity() | {"files": files}), folders
+
+
+def origins_of(
+    project: Project,
+    name: str,
+    settings: Run,
+    manifests: dict[str, str],
+    revisions: dict[str, str | None],
+    inherited: list[Origins],
+) -> Origins:
+    """`manifests` are of the corpora that the run and its tokenizer read afresh.
+
+    `revisions` has the Hub's for "init_from" and "tokenizer". The rest is `inherited` from a parent or a pin.
+    """
+    own = settings.model_dump(mode="json", exclude=_OF_THIS_SITE)
+    if settings.init_from:
+        own["model"] = {"dropout": settings.model.dropout}
+    if "init_from" in revisions:
+        own["init_from"] = _elsewhere(own["init_from"], revisions["init_from"])
+    sections: dict[str, dict[str, Any]] = {"corpora": {}, "tokenizers": {}, "runs": {}}
+    origins: Origins = {"configuration": sections, "manifests": {}, "folders": {}}
+    for earlier in inherited:
+        for section, entries in earlier["configuration"].items():
+            sections[section] |= entries
+        origins |= {key: origins[key] | earlier[key] for key in ("manifests", "folders")}
+    if settings.continue_from:
+        own["init_from"] = sections["runs"][settings.continue_from.partition("@")[0]]["init_from"]
+    sections["runs"][name] = own
+    for corpus, manifest in manifests.items():
+        sections["corpora"][corpus], origins["folders"][corpus] = _corpus(project, corpus)
+        origins["manifests"][corpus] = manifest
+    if "tokenizer" in revisions and settings.tokenizer:
+        values = _without_paths((tokenizer := project.tokenizers[settings.tokenizer]).identity())
+        if not isinstance(tokenizer, TrainedTokenizer):
+            values["pretrained"] = _elsewhere(tokenizer.pretrained, revisions["tokenizer"])
+        elif tokenizer.frozen:  # what it was trained on may be gone, but each export holds it
+            values = {"pretrained": "given/model"}
+        sections["tokenizers"][settings.tokenizer] = values
+    return origins

@@ -1,0 +1,31 @@
+"""What a run was made from, in a form that can be published."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from textkiln.files import read_record
+
+_PACKAGES = ("textkiln", "torch", "transformers", "tokenizers", "sentencepiece", "sentencex", "numpy", "triton")
+
+
+def versions() -> dict[str, str]:
+    installed = {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), "textkiln": "unknown", **installed}  # as run from a source tree
+
+
+def raw_files(origins: dict[str, Any]) -> dict[str, dict[str, list[str]]]:
+    """By corpus: each file, named as in the configuration of `planning.origins`, with its SHA-256 sums."""
+    found: dict[str, dict[str, list[str]]] = {}
+    for corpus, manifest in origins.get("manifests", {}).items():
+        folders = sorted(origins["folders"][corpus].items(), key=lambda pair: -len(pair[0]))
+        for file in read_record(Path(manifest))["files"]:
+            path = Path(file["path"])
+            within = ((new, path.relative_to(real)) for real, new in folders if _lies_in(path, Path(real)))
+            found.setdefault(corpus, {})[str(Path(*next(within, [path.name])))] = file["sha256"]
+    return found
+
+
+def _lies_in(path: Path, folder: Path) -> bool:
+    return path.is_absolute() == folder.is_absolute() and path.is_relative_to(folder)

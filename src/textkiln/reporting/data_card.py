@@ -1,0 +1,59 @@
+"""A corpus's data card: where its text came from, what was done to it, and what is left."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from textkiln.corpus.duplicates import overlap
+from textkiln.files import read_record, set_link, write_text
+from textkiln.tables import Cell, Number, Table, markdown_text
+
+
+def write_data_card(
+    name: str, manifest: str, about: dict[str, str], settings: dict[str, Any], card: str, links: dict[str, str]
+) -> None:
+    """It names files without their folders, so that it can be published."""
+    corpus = read_record(Path(manifest))
+    sections = [f"# {markdown_text(name)}\n"]
+    sections += [f"**{key.title()}:** {markdown_text(text)}\n" for key, text in about.items()]
+    for table in (_content(corpus), _processing(corpus, settings), _files(corpus)):
+        sections += [f"## {table.title}\n", table.as_markdown()]
+    write_text(Path(card), "\n".join(sections))
+    for link, target in links.items():
+        set_link(Path(link), Path(target))
+
+
+def _content(corpus: dict[str, Any]) -> Table:
+    groups = defaultdict(list)
+    for part in corpus["parts"]:
+        groups[part.get("source") or "", part["split"]].append(part)
+    table = Table("", "Content", [])
+    for (source, split), parts in sorted(groups.items()):
+        sums = {key: sum(part.get(key, 0) for part in parts) for key in ("documents", "sentences", "bytes", "tokens")}
+        counts = {key.title(): Number(count) for key, count in sums.items() if count}
+        table.rows.append({"Source": source, "Split": split, **counts})
+    if leaks := overlap([corpus])[0]:
+        found = " and ".join(f"{leaks[split]:,} of {corpus['documents'][split]:,} {split}" for split in leaks)
+        table.notes.append(f"Held-out documents whose input is also in training, case and spacing aside: {found}.")
+    table.notes.append(f"The digest of the training split is {corpus['digests']['train']}.")
+    return table
+
+
+def _processing(corpus: dict[str, Any], settings: dict[str, Any]) -> Table:
+    dropped = {f"dropped: {reason}": count for reason, count in corpus["dropped"].items()}
+    counts = {"read": corpus["read"], **dropped, "kept": corpus["kept"]}
+    rows: list[dict[str, Cell]] = [{"Documents": step, "Count": Number(count)} for step, count in counts.items()]
+    chosen = "; ".join(f"{key}: {value}" for key, value in settings.items() if value is not None)
+    return Table("", "Processing", rows, [f"Settings: {chosen}."])
+
+
+def _files(corpus: dict[str, Any]) -> Table:
+    rows: list[dict[str, Cell]] = [
+        {
+            "File": Path(file["path"]).name,
+            "Rows": Number(file.get("read", file.get("documents"))),
+            "SHA-256": " ".join(file["sha256"]),
+        }
+        for file in corpus["files"]
+    ]
+    return Table("", "Files", rows)

@@ -1,0 +1,101 @@
+"""What a run has produced so far, read from its folder."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from textkiln.files import read_record
+from textkiln.store import RunFolder
+
+Row = dict[str, Any]
+
+# The first of these that a run has stands for it.
+_HEADLINE_METRICS = ("rougel", "bleu", "chrf", "meteor", "lese1")
+
+
+@dataclass
+class RunResults:
+    name: str
+    recipe: str
+    folder: str
+    steps: int
+    fingerprint: str
+    datasets: dict[str, str]
+    manifests: dict[str, str]
+    scores: list[str]
+    """The files that it has when it is finished."""
+    start: dict[str, Any] | None = None
+    """For a run that fine-tunes another: that "run", its "step", and the "family" of runs that are otherwise alike."""
+    sweep: str | None = None
+    swept: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def files(self) -> RunFolder:
+        return RunFolder(Path(self.folder))
+
+    @cached_property
+    def launches(self) -> list[dict[str, Any]]:
+        return self.files.launches()
+
+    @property
+    def restarts(self) -> list[int]:
+        return [launch["from_step"] for launch in self.launches[1:]]
+
+    @cached_property
+    def lines(self) -> list[dict[str, Any]]:
+        return [line for line in self.files.metric_lines() if line["step"] <= self.steps]
+
+    @property
+    def divergence(self) -> str | None:
+        return read_record(self.files.diverged)["cause"] if self.files.diverged.exists() else None
+
+    @property
+    def state(self) -> str:
+        if all(Path(path).exists() for path in self.scores) and self.files.newest_step() >= self.steps:
+            return "finished"
+        if self.divergence:
+            return "diverged"
+        return (
+            "not yet scored" if self.files.newest_step() >= self.steps else "unfinished" if self.lines else "not begun"
+        )
+
+    @cached_property
+    def _results(self) -> list[dict[str, Any]]:
+        return [read_record(Path(path)) for path in self.scores if Path(path).exists()]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        rows, corpora = {}, list(self.datasets)
+        for result in self._results:
+            for row in result["rows"]:
+                subset = corpora[row["subset"]] if isinstance(row["subset"], int) else row["subset"]
+                # Keyed, since two milestones can share one best checkpoint.
+                key = (result["step"], row["split"], row["subset"], *row["metrics"])
+                rows[key] = {"intervals": {}, "methods": {}} | row | {"step": result["step"], "subset": subset}
+        return list(rows.values())
+
+    @property
+    def samples(self) -> list[dict[str, str]]:
+        return self._results[-1]["samples"] if self._results else []
+
+    @cached_property
+    def final_rows(self) -> list[Row]:
+        """Of the newest scored export, on the test split if there is one."""
+        last = self.rows[-1] if self.rows else {}
+        return [row for row in self.rows if (row["step"], row["split"]) == (last["step"], last["split"])]
+
+    def final(self, metric: str) -> dict[str, Row]:
+        """By subset."""
+        return {row["subset"]: row for row in self.final_rows if metric in row["metrics"]}
+
+    @property
+    def headline(self) -> str | None:
+        """Token accuracy says little, so accuracy stands only for a classifier."""
+        known = (*_HEADLINE_METRICS, *(["accuracy"] if self.final("f1") else []), "loss")
+        return next((metric for metric in known if "all" in self.final(metric)), None)
+
+
+def digits(row: Row) -> str:
+    """Scores of generated text, which have methods, go to 100."""
+    return ".1f" if row["methods"] else ".3f"

@@ -1,0 +1,77 @@
+"""A sweep as one table: each combination's mean and spread over seeds, and how sure its distance to the best is."""
+
+import json
+import statistics
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from textkiln.reporting.results import Row, RunResults, digits
+from textkiln.tables import Cell, Number, Table
+
+_RESAMPLES = 2000
+_SHOWN = ("loss", "rouge1", "rouge2", "rougel", "bleu", "chrf", "meteor", "lese1", "accuracy", "f1")
+
+
+def shown_value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def combination(run: RunResults) -> tuple[tuple[str, str], ...]:
+    return tuple((key, shown_value(value)) for key, value in run.swept.items() if key != "seed")
+
+
+def paired_interval(ours: list[Row], theirs: list[Row], metric: str) -> list[float] | None:
+    """95% for the difference of two means over seeds, from resampling the same blocks of examples on both sides.
+
+    None unless all were scored on the same blocks.
+    """
+    blocks = [row.get("blocks", {}) for row in (*ours, *theirs)]
+    if any(metric not in each.get("metrics", ()) or each["key"] != blocks[0]["key"] for each in blocks):
+        return None
+    size = len(blocks[0]["weights"])
+    times = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), _RESAMPLES)
+    means = [(times @ np.multiply(b["weights"], b["metrics"][metric])) / (times @ b["weights"]) for b in blocks]
+    differences = np.mean(means[: len(ours)], 0) - np.mean(means[len(ours) :], 0)
+    return list(np.percentile(differences, [2.5, 97.5]).tolist())
+
+
+def _over_seeds(rows: list[Row], metric: str) -> Number:
+    values = [row["metrics"][metric] for row in rows]
+    return Number(statistics.fmean(values), digits(rows[0]), statistics.stdev(values) if len(values) > 1 else None)
+
+
+def sweep_table(name: str, runs: list[RunResults]) -> Table:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[combination(run)].append(run)
+    finished = [run for run in runs if run.state == "finished" and run.headline]
+    metrics = [metric for metric in _SHOWN if finished and all("all" in run.final(metric) for run in finished)]
+    metrics = [metric for metric in metrics if metric != "accuracy" or "f1" in metrics]
+
+    def scored(key: Any, metric: str) -> list[Row]:
+        return [run.final(metric)["all"] for run in groups[key] if run in finished]
+
+    table = Table(f"sweep-{name}", f"Sweep {name}", [])
+    lead = next((run.headline for run in finished if run.headline in metrics), None)
+    means = {key: _over_seeds(scored(key, lead), lead).value for key in groups if lead and scored(key, lead)}
+    best = (min if lead == "loss" else max)(means, key=means.__getitem__, default=None)
+    for key, members in groups.items():
+        row: dict[str, Cell] = dict(key) | {"runs": f"{sum(run in finished for run in members)} of {len(members)}"}
+        if key in means and lead and best is not None:
+            row |= {metric: _over_seeds(scored(key, metric), metric) for metric in metrics}
+            if len(means) > 1:
+                interval = None if key == best else paired_interval(scored(key, lead), scored(best, lead), lead)
+                spec = digits(scored(key, lead)[0])
+                row[f"{lead} less the best"] = Number(means[key] - means[best], spec, interval=interval)
+        table.rows.append(row)
+    if lead:
+        splits = " or ".join(sorted({run.final_rows[0]["split"] for run in finished}))
+        table.notes.append(f"Finished runs on the {splits} split: the mean over seeds ± their standard deviation.")
+    if len(means) > 1:
+        table.notes.append(
+            "In brackets: a 95% paired bootstrap interval, for runs that were scored on the same examples. It covers "
+            "the choice of examples, not that of seeds, and not that the best was picked afterwards."
+        )
+    return table

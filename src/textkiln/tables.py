@@ -1,0 +1,129 @@
+"""A table, and its forms as CSV, Markdown and LaTeX. In each, text from the data stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+_LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # At the start of a row, these two would be read as arguments of the line break before it.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "−": "$-$",
+}
+
+
+@dataclass(frozen=True)
+class Number:
+    """CSV gets the exact value, and its spread or interval in columns of their own."""
+
+    value: float
+    spec: str = ","
+    sd: float | None = None
+    interval: Sequence[float] | None = None
+
+    def _text(self, value: float) -> str:
+        return format(value, self.spec).replace("-", "−")
+
+    @property
+    def main(self) -> str:
+        return self._text(self.value)
+
+    @property
+    def aside(self) -> str:
+        if self.interval:
+            return f"({self._text(self.interval[0])}, {self._text(self.interval[1])})"
+        return "" if self.sd is None else f"± {self._text(self.sd)}"
+
+    def __str__(self) -> str:
+        return f"{self.main} {self.aside}".strip()
+
+    @property
+    def fields(self) -> dict[str, float]:
+        spread = {} if self.sd is None else {" sd": self.sd}
+        return {"": self.value, **spread, **dict(zip((" low", " high"), self.interval or (), strict=False))}
+
+
+Cell = Number | str | None
+
+
+@dataclass
+class Table:
+    name: str
+    """Of its files."""
+    title: str
+    rows: list[dict[str, Cell]]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def columns(self) -> dict[str, bool]:
+        """Those that hold anything, and whether each is of numbers."""
+        headings = dict.fromkeys(heading for row in self.rows for heading in row)
+        filled = {heading: [row[heading] for row in self.rows if row.get(heading)] for heading in headings}
+        return {heading: isinstance(cells[0], Number) for heading, cells in filled.items() if cells}
+
+    def _lines(self) -> list[list[str]]:
+        """The header and the rows, each cell on one line."""
+        columns = self.columns
+        cells = [list(columns), *([row.get(heading) or "" for heading in columns] for row in self.rows)]
+        return [[_one_line(cell) for cell in line] for line in cells]
+
+    def as_csv(self) -> str:
+        rows = [
+            {
+                heading + suffix: value
+                for heading, cell in row.items()
+                if cell
+                for suffix, value in (cell.fields if isinstance(cell, Number) else {"": cell}).items()
+            }
+            for row in self.rows
+        ]
+        wanted = (heading + suffix for heading in self.columns for suffix in ("", " sd", " low", " high"))
+        headings = [heading for heading in wanted if any(heading in row for row in rows)]
+        return to_csv([headings, *([row.get(heading, "") for heading in headings] for row in rows)])
+
+    def as_markdown(self) -> str:
+        header, *rows = (" | ".join(map(markdown_text, line)) for line in self._lines())
+        rule = " | ".join("--:" if is_number else "---" for is_number in self.columns.values())
+        table = "".join(f"| {line} |\n" for line in (header, rule, *rows))
+        return table + "".join(f"\n{markdown_text(note)}\n" for note in self.notes)
+
+    def as_latex(self) -> str:
+        header, *rows = (" & ".join(map(_latex_text, line)) + r" \\" for line in self._lines())
+        layout = "".join("r" if is_number else "l" for is_number in self.columns.values())
+        comments = [f"% {_one_line(text)}" for text in (self.title, *self.notes, r"Needs \usepackage{booktabs}.")]
+        body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+        return "\n".join([*comments, rf"\begin{{tabular}}{{{layout}}}", *body, r"\end{tabular}", ""])
+
+
+def _one_line(cell: Any) -> str:
+    # TeX reads ^^M as the end of a line, even in a comment.
+    return " ".join(re.sub(r"[\x00-\x1f\x7f]", " ", str(cell)).replace("^^", "^ ^").split())
+
+
+def _latex_text(text: str) -> str:
+    return text.translate(str.maketrans(_LATEX))
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|#&$~]", r"\\\g<0>", " ".join(text.split()))
+
+
+def to_csv(rows: Iterable[Iterable[Any]]) -> str:
+    """A spreadsheet would run a cell that begins like a formula, so such text gets an apostrophe."""
+
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    return table.getvalue()

@@ -1,0 +1,144 @@
+"""check, preview, status and clean."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support import RECIPES, metrics, paragraphs, table, train, write_jsonl
+
+from textkiln.cluster.world import World
+from textkiln.corpus import survey
+from textkiln.errors import UserError
+from textkiln.training.trainer import Trainer
+
+
+def figure(text, after):
+    return float(re.search(rf"([\d,.]+) {after}", text)[1].replace(",", ""))
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "classify"])
+def test_check_foretells_what_training_then_does(lab, recipe):
+    lab.add_run(
+        recipe=recipe, batch_size=64, validation={"examples": 0}, checkpoint={"keep_best": None, "export_best": False}
+    )
+    before = lab.cli("check", "--local")
+    assert not Path("results").exists()
+    run = lab.resolve()
+    counted = lab.cli("check", "--local")
+    trainer = Trainer(run, World())
+    train(run)
+    parameters = run.files.launches()[-1]["parameters"]
+    assert figure(before, "parameters") == figure(counted, "parameters") == parameters
+    assert figure(counted, "tokens\n") == pytest.approx(metrics(run)[-1]["tokens"] / 6, rel=0.15)
+    assert figure(counted, "over") == pytest.approx(6 * 64 / len(trainer.updates._order.examples), abs=0.006)
+    assert "about" in re.search("passes.*", before)[0] and "This assumes" in before
+
+
+def test_check_sizes_up_large_files_from_their_start(lab, monkeypatch):
+    import gzip
+
+    write_jsonl("all.jsonl", [f"{text} {number}" for number in range(12) for text in paragraphs()])
+    Path("big.jsonl.gz").write_bytes(gzip.compress(Path("all.jsonl").read_bytes()))
+    corpus = lab.plan().project.corpora["prose"].model_copy(update={"files": ["big.jsonl.gz"]})
+    whole = survey.survey("prose", corpus)
+    monkeypatch.setattr(survey, "_BYTES_EACH", 2**21)
+    guessed = survey.survey("prose", corpus)
+    assert guessed != whole and guessed.bytes["text"] == pytest.approx(whole.bytes["text"], rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"init_from": "./missing"}, "no file or folder"),
+        ({"init_from": "encoder", "max_length": 600}, "only 512 positions"),
+        ({"init_from": "data"}, "config.json"),
+    ],
+)
+def test_check_names_a_bad_model(lab, change, message):
+    with pytest.raises(SystemExit, match=message):
+        lab.add_run(recipe="classify", **change).cli("check", "--local")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_preview_shows_the_examples_that_the_trainer_gets(lab, recipe):
+    run = lab.add_run(recipe=recipe).resolve()
+    trainer = Trainer(run, World())
+    shown = lab.cli("preview", "tiny", "--step", "400,001", "--examples", "7")
+    assert shown.count("\nExample 2,800,00") == 7
+    for batch in trainer.updates[400_001]["batches"]:
+        for ids in batch.get("source", batch.get("input_ids")):
+            assert trainer.objective.vocabulary.decode(ids[:6], recipe != "finetune-sweep").strip() in shown
+
+
+def test_preview_finds_the_example_behind_a_spike(lab):
+    garbage = {"text": "\x1b[31m" + "zq|Z#{" * 40, "start": "zq|Z#{" * 10, "weight": 1}
+    write_jsonl("data/a.jsonl", [row | {"weight": 1} for row in table(paragraphs()[:150])])
+    write_jsonl("data/b.jsonl", [garbage])
+    lab.add_run(
+        recipe="finetune-sweep", batch_size=160, steps=12, optimizer={"lr": 0.02}, checkpoint={"every_steps": 11}
+    )
+    lab.config["corpora"]["pairs"]["split"] = {"valid": 0, "test": 0}
+    lab.config["tokenizers"]["pieces"] |= {"corpora": "pairs", "kind": "byte-bpe"}
+    with pytest.raises(SystemExit, match="snakemake shards:tiny"):
+        lab.cli("preview", "tiny")
+    lab.make("train")
+    for order in ("loss", "odd"):
+        shown = lab.cli("preview", "tiny", "--step", "12", "--sort", order, "--examples", "1")
+        assert "\\x1b[31mzq|Z" in shown and "\x1b" not in shown
+    assert "The mean loss of steps 11 to 12 was" in shown
+
+
+def test_status_follows_a_run_through_a_stop_a_change_and_a_failure(lab, monkeypatch):
+    monkeypatch.setattr("textkiln.reporting.status.queue", list)
+
+    def status():
+        return json.loads(lab.cli("status", "--json"))[0]
+
+    lab.add_run(steps=2)
+    assert (status()["state"], status()["steps"]) == ("not begun", 2)
+    lab.make("train")
+    lab.change(steps=6)
+    stopped, line = status(), metrics(lab.folder(), timed=True)[-1]
+    assert (stopped["state"], stopped["step"], stopped["loss"]) == ("stopped", 2, line["loss"])
+    assert stopped["seconds_left"] == pytest.approx(2 * line["tokens"] / line["tokens_per_second"])
+    lab.make("train")
+    assert re.search(r"tiny +trained +6 of 6 +\d\.\d{3} +[\d,]+ +- +- +1", lab.cli("status"))
+
+    lab.config["tokenizers"]["pieces"]["vocab_size"] = 10**6
+    with pytest.raises(UserError):
+        lab.make()
+    failed = status()
+    assert failed["state"] == "failed" and "too large" in failed["cause"] in Path(failed["log"]).read_text()
+    lab.config["tokenizers"]["pieces"]["vocab_size"] = 301
+    lab.make("shards")
+    assert status()["cause"] is None and status()["changed"]
+    lab.change(optimizer={"lr": 1e30})
+    with pytest.raises(UserError):
+        lab.make()
+    assert re.search(r"tiny +diverged(.|\n)*Log: .*train.log", lab.cli("status"))
+
+
+def test_clean_deletes_only_what_is_superseded_and_only_when_told(lab, monkeypatch):
+    monkeypatch.setattr("textkiln.reporting.status.queue", list)
+    lab.add_run().add_run("other", seed=5).make("train")
+    lab.config["runs"]["branch"] = {"continue_from": "other@6", "steps": 7}
+    lab.make("train")
+    old, other, branch = (lab.folder(name) for name in ("tiny", "other", "branch"))
+    lab.change(seed=2)
+    assert "No run is superseded" in lab.cli("clean"), "until its successor begins"
+    lab.make("train")
+    del lab.config["runs"]["other"], lab.config["runs"]["branch"]
+    shutil.rmtree("results/runs/other")
+
+    listed = lab.cli("clean")
+    assert f"Superseded:\n  {old.path.name}  tiny: step 6" in listed and old.path.exists()
+    assert branch.path.name in listed and other.path.name not in listed, "the branch needs its parent"
+    with pytest.raises(SystemExit, match="Nothing was deleted"):
+        lab.cli("clean", "--delete", old.path.name, lab.folder().path.name)
+    lab.cli("clean", "--delete")
+    assert not old.path.exists() and branch.path.exists()
+    lab.cli("clean", "--delete", branch.path.name)
+    assert not branch.path.exists() and not Path("results/runs/branch").exists()
+    assert other.path.name in lab.cli("clean") and "train_run" not in lab.make()
