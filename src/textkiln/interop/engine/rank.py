@@ -14,6 +14,7 @@ import sys
 import time
 import traceback
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,9 @@ class Steward:
         steward, resume = self, EpochBatchIterator.load_state_dict
 
         class Trainer(train.Trainer):
-            def train_step(self, samples: Any, raise_oom: bool = False) -> Any:
-                return steward.update(self, lambda: super(Trainer, self).train_step(samples, raise_oom))
+            def train_step(self, samples: Any) -> Any:
+                # By itself fairseq drops each batch for which memory runs out, even if that is all of them.
+                return steward.update(self, partial(super().train_step, samples, raise_oom=True))
 
         def resume_on_this_layout(iterator: Any, state: dict[str, Any]) -> None:
             """fairseq counts the passes of one rank, which means another place if the ranks or their size change."""
@@ -200,13 +202,13 @@ class Steward:
             position = epochs.state_dict()
             position["examples"] = position["iterations_in_epoch"] * self.micro_batch * self.ranks
             sync(self.folder.metrics)  # a checkpoint must not outlive the lines before it
-            with atomic_folder(self.folder.checkpoint(step)) as partial:
-                trainer.save_checkpoint(str(partial / FAIRSEQ_STATE), {"train_iterator": position, "val_loss": None})
+            with atomic_folder(self.folder.checkpoint(step)) as new:
+                trainer.save_checkpoint(str(new / FAIRSEQ_STATE), {"train_iterator": position, "val_loss": None})
                 record = {"fingerprint": self.orders["fingerprint"], "progress": self.progress}
-                checksums = {FAIRSEQ_STATE: file_sha256(partial / FAIRSEQ_STATE)}
-                write_record(partial / CHECKPOINT_RECORD, record | {"sha256": checksums})
+                checksums = {FAIRSEQ_STATE: file_sha256(new / FAIRSEQ_STATE)}
+                write_record(new / CHECKPOINT_RECORD, record | {"sha256": checksums})
                 if keep:
-                    (partial / self.folder.keep_mark(step).name).touch()
+                    (new / self.folder.keep_mark(step).name).touch()
         self._saved_step, self._saved_at = step, time.monotonic()
         self._save_seconds = self._saved_at - began
 
