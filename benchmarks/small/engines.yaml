@@ -7,14 +7,14 @@ runs:
     recipe: bart-denoising
     data: [novels]
     tokenizer: en
-    model: {layers: 2, width: 96, heads: 4, positions: 64, dropout: 0}
+    model: {layers: 2, width: 96, heads: 4, positions: 128, dropout: 0}
     objective: {shuffle_sentences: 0}
-    max_length: 64
-    batch_size: 16
+    max_length: 128
+    batch_size: 8
     steps: 1000
     optimizer: {lr: 2e-3, clip_norm: 1}
     schedule: {warmup_steps: 100, decay_steps: 1000}
-    validation: {every_steps: 100, examples: 512}
-    evaluation: {test_examples: 512}
+    validation: {every_steps: 100, examples: 256}
+    evaluation: {test_examples: 256}
     log_every_steps: 100
     sweep: {engine: [textkiln, fairseq]}

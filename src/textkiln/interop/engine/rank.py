@@ -33,6 +33,8 @@ def _is_multiple(step: int, interval: int | None) -> bool:
 
 
 class Steward:
+    """Runs fairseq-train, and does for it what our own loop does around an update."""
+
     def __init__(self, orders: dict[str, Any], pulse: Pulse, launch: Launch) -> None:
         self.orders, self.settings, self.pulse, self.launch = orders, orders["settings"], pulse, launch
         self.folder, self.ranks = RunFolder(Path(orders["folder"])), launch.nodes * launch.ranks_per_node
@@ -50,6 +52,7 @@ class Steward:
 
     def run(self) -> bool:
         """Says whether the last step was reached."""
+        import fairseq.trainer
         import torch
         from fairseq.data.iterators import EpochBatchIterator
         from fairseq_cli import train
@@ -69,6 +72,7 @@ class Steward:
 
         train.Trainer, train.validate_and_save, self._validate = Trainer, self.after_update, train.validate
         EpochBatchIterator.load_state_dict = resume_on_this_layout
+        fairseq.trainer.NanDetector = nullcontext  # with this PyTorch it fails, and hides the divergence
         on_gpu = self.launch.device != "cpu" and torch.cuda.is_available()
         if self.launch.device == "cuda" and not on_gpu:
             raise UserError(
@@ -86,7 +90,9 @@ class Steward:
         flags += [f"--distributed-world-size={self.ranks}", f"--device-id={os.environ.get('LOCAL_RANK', 0)}"]
         flags += [] if on_gpu else ["--cpu", "--distributed-backend=gloo", "--ddp-backend=legacy_ddp"]
         precision = self.settings["performance"]["precision"]
-        return flags + (["--fp16"] if precision == "fp16" or (precision == "auto" and on_gpu) else [])
+        if precision == "fp16" and not on_gpu:
+            raise UserError("performance.precision: fairseq's fp16 needs a GPU, and this job has none.")
+        return flags + (["--fp16"] if on_gpu and precision != "fp32" else [])
 
     def update(self, trainer: Any, train_step: Any) -> Any:
         from fairseq.logging import metrics
@@ -111,12 +117,11 @@ class Steward:
         self._clock = time.monotonic()
         self._control = torch.distributed.new_group(backend="gloo") if self.ranks > 1 else None
         if self.is_first:
+            cpu = f"CPU, {torch.get_num_threads()} thread(s) each"
             facts = {
                 "ranks": self.ranks,
                 "device": trainer.device.type,
-                "hardware": torch.cuda.get_device_name()
-                if trainer.cuda
-                else f"CPU, {torch.get_num_threads()} thread(s) each",
+                "hardware": torch.cuda.get_device_name() if trainer.cuda else cpu,
                 "precision": "float16" if trainer.cfg.common.fp16 else "float32",
                 "parameters": sum(parameter.numel() for parameter in trainer.get_model().parameters()),
                 "versions": {"fairseq": fairseq.__version__, "torch": str(torch.__version__)},
