@@ -22,3 +22,4 @@ rule all:
     default_target: True
     input:
         plan.target("report"),
+        plan.published(report),

@@ -54,4 +54,6 @@ with tempfile.TemporaryDirectory() as folder:
     measure("Checking and hashing", inspect_files, "fairseq", {"file.json": "train"})
     gather("large", "fairseq", [("file.json", ["train", "train"])], ["dict.txt"], None, "corpus.json")
     layout = {"kind": "blocks", "tokens": 1022, "cross_documents": True}
-    measure("Dividing into blocks", index_in_place, "large", "corpus.json", "tokenizer", "tokenizer", layout, "set.json")
+    measure(
+        "Dividing into blocks", index_in_place, "large", "corpus.json", "tokenizer", "tokenizer", layout, "set.json"
+    )

@@ -1,5 +1,6 @@
 """check, preview, status and clean."""
 
+import gzip
 import json
 import re
 import shutil
@@ -37,15 +38,13 @@ def test_check_foretells_what_training_then_does(lab, recipe):
 
 
 def test_check_sizes_up_large_files_from_their_start(lab, monkeypatch):
-    import gzip
-
     write_jsonl("all.jsonl", [f"{text} {number}" for number in range(12) for text in paragraphs()])
     Path("big.jsonl.gz").write_bytes(gzip.compress(Path("all.jsonl").read_bytes()))
     corpus = lab.plan().project.corpora["prose"].model_copy(update={"files": ["big.jsonl.gz"]})
     whole = survey.survey("prose", corpus)
-    monkeypatch.setattr(survey, "_BYTES_EACH", 2**21)
+    monkeypatch.setattr(survey, "_BYTES_EACH", 2**20)
     guessed = survey.survey("prose", corpus)
-    assert guessed != whole and guessed.bytes["text"] == pytest.approx(whole.bytes["text"], rel=0.25)
+    assert guessed != whole and guessed.bytes["text"] == pytest.approx(whole.bytes["text"], rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -90,9 +89,7 @@ def test_preview_finds_the_example_behind_a_spike(lab):
     assert "The mean loss of steps 11 to 12 was" in shown
 
 
-def test_status_follows_a_run_through_a_stop_a_change_and_a_failure(lab, monkeypatch):
-    monkeypatch.setattr("textkiln.reporting.status.queue", list)
-
+def test_status_follows_a_run_through_a_stop_a_change_and_a_failure(lab):
     def status():
         return json.loads(lab.cli("status", "--json"))[0]
 
@@ -120,8 +117,7 @@ def test_status_follows_a_run_through_a_stop_a_change_and_a_failure(lab, monkeyp
     assert re.search(r"tiny +diverged(.|\n)*Log: .*train.log", lab.cli("status"))
 
 
-def test_clean_deletes_only_what_is_superseded_and_only_when_told(lab, monkeypatch):
-    monkeypatch.setattr("textkiln.reporting.status.queue", list)
+def test_clean_deletes_only_what_is_superseded_and_only_when_told(lab):
     lab.add_run().add_run("other", seed=5).make("train")
     lab.config["runs"]["branch"] = {"continue_from": "other@6", "steps": 7}
     lab.make("train")

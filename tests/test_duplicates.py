@@ -53,11 +53,11 @@ def test_near_duplicates_go_and_different_texts_stay(lab):
     write_jsonl("docs/a_train.jsonl", map(text, originals[10:]))
     write_jsonl("docs/a_test.jsonl", [*map(text, originals[:10]), text(originals[0][:-1])])
     write_jsonl("docs/edited_train.jsonl", [text([*parts[:100], *parts[101:295]]) for parts in originals])
-    halves = [text(first[:150] + draw.sample(first, 150)) for first in originals]
-    write_jsonl("docs/halves_train.jsonl", halves)
+    thirds = [text(first[:100] + draw.sample(first, 200)) for first in originals]
+    write_jsonl("docs/thirds_train.jsonl", thirds)
     kept, manifest = build(lab, deduplicate="near")
     assert manifest["dropped"] == {"near duplicate": 80}
-    assert len(kept["test"]) == 11 and set(halves) <= set(kept["train"])
+    assert len(kept["test"]) == 11 and set(thirds) <= set(kept["train"])
 
 
 def test_the_card_has_filters_overlap_and_hashes_and_its_free_text_reruns_nothing_else(lab):

@@ -125,5 +125,5 @@ def test_each_form_of_a_table_keeps_text_as_text():
     assert list(csv.reader(made.as_csv().splitlines(keepends=True)))[3] == ["'@SUM(A1)", "-0.5", "0.25"]
     latex = [line for line in made.as_latex().splitlines() if not line.startswith("%")]
     own = {"begin", "end", "toprule", "midrule", "bottomrule", "pm"}
-    assert {word for word in re.findall(r"\\([a-z]+)", "".join(latex)) if not word.startswith("text")} == own
+    assert {word for word in re.findall(r"\\([a-z]+)", " ".join(latex)) if not word.startswith("text")} == own
     assert len(latex) == 10 and latex[5].startswith("{[}a]")

@@ -74,7 +74,10 @@ class Table:
     def _lines(self) -> list[list[str]]:
         """The header and the rows, each cell on one line."""
         columns = self.columns
-        cells = [list(columns), *([row.get(heading) or "" for heading in columns] for row in self.rows)]
+        cells: list[list[Any]] = [
+            list(columns),
+            *([row.get(heading) or "" for heading in columns] for row in self.rows),
+        ]
         return [[_one_line(cell) for cell in line] for line in cells]
 
     def as_csv(self) -> str:

@@ -43,7 +43,7 @@ class Allocation(NamedTuple):
     started: str
 
 
-def _ask(*command: str, patient: bool = True) -> str:
+def _ask(*command: str) -> str:
     """Slurm's controller can be busy or down for a while, and a run of weeks must outlast that."""
     # SQUEUE_PARTITION and its like would hide jobs.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
@@ -51,9 +51,6 @@ def _ask(*command: str, patient: bool = True) -> str:
     while (result := subprocess.run(command, capture_output=True, text=True, env=environment)).returncode:
         if "invalid job id" in result.stderr.lower():
             raise ProcessLookupError("Slurm no longer knows this job.")
-        if not patient:
-            log.warning("Slurm does not answer: %s", result.stderr.strip())
-            return ""
         log.warning(
             "Slurm does not answer %s, so it is asked again in %d s: %s", command[0], pause, result.stderr.strip()
         )
@@ -63,14 +60,14 @@ def _ask(*command: str, patient: bool = True) -> str:
 
 
 def answers() -> bool:
-    return bool(shutil.which("sinfo") and _ask("sinfo", "--summarize", patient=False))
+    return bool(shutil.which("sinfo")) and not subprocess.run(["sinfo", "--summarize"], capture_output=True).returncode
 
 
-def jobs_here(patient: bool = True) -> list[SlurmJob]:
+def jobs_here() -> list[SlurmJob]:
     """The user's jobs that were submitted from this folder, with those that ended in the last few minutes."""
     jobs = []
     command = ("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%A|%T|%k|%Z")
-    for line in _ask(*command, patient=patient).splitlines():
+    for line in _ask(*command).splitlines():
         id_, state, comment, folder = [*line.split("|", 3), "", "", ""][:4]
         if id_.isdigit() and os.path.realpath(folder) == str(Path.cwd().resolve()):
             jobs.append(SlurmJob(int(id_), state, comment))

@@ -14,6 +14,8 @@ from textkiln.corpus.sources import RawFile, find_files
 
 _FILES = 8
 _BYTES_EACH = 2**23
+# More, since a decompressor reads ahead of what it has given.
+_BYTES_FOR_LINES = 2**26
 
 
 class Survey(NamedTuple):
@@ -28,8 +30,8 @@ def _lines(file: RawFile) -> float:
     if file.format == "parquet":
         return float(pq.ParquetFile(file.path).metadata.num_rows)
     with Path(file.path).open("rb") as stored, xopen(stored, "rb", threads=0) as plain:
-        start = plain.read(_BYTES_EACH)
-        share = stored.tell() / Path(file.path).stat().st_size if len(start) == _BYTES_EACH else 1
+        start = plain.read(_BYTES_FOR_LINES)
+        share = stored.tell() / Path(file.path).stat().st_size if len(start) == _BYTES_FOR_LINES else 1
     return max(1, start.count(b"\n")) / share
 
 

@@ -9,7 +9,7 @@ row's end or on the causal diagonal are masked. Scores are in powers of two. No 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -19,7 +19,7 @@ from torch import Tensor
 from textkiln.models.packed import boost, threshold
 from textkiln.stream.batching import TOKEN_MULTIPLE
 
-Block = tl.tensor  # or a pointer, or a number that is known only at the launch
+Block: TypeAlias = tl.tensor  # or a pointer, or a number that is known only at the launch
 
 # Tile sizes, from a search on an H200. OWN is a multiple of STEP.
 TILES = {

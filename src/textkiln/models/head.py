@@ -3,6 +3,7 @@
 Shapes: N scored positions, D width, V vocabulary.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -112,7 +113,7 @@ class Head:
     def __init__(self, smoothing: float = 0.0) -> None:
         self.smoothing = smoothing
         self.alignment = 1
-        self.score_chunk = _score_chunk
+        self.score_chunk: Callable[..., tuple[Tensor, Tensor, Tensor]] = _score_chunk
 
     def compile(self) -> None:
         self.alignment = _ALIGNMENT

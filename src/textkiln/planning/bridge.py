@@ -56,7 +56,12 @@ class Bridge:
 
             recognise_all_endings()
         cores = 1 if on_slurm else workflow.resource_settings.cores or 1
-        return Plan(self._project, on_slurm, cores, workflow.dryrun)
+        return Plan(self._project, on_slurm, cores, workflow.dryrun or self._only_looks)
+
+    @property
+    def _only_looks(self) -> bool:
+        """As with --report or --dag."""
+        return self._workflow.execution_settings is None
 
     @property
     def named_targets(self) -> list[tuple[str, str]]:
@@ -72,10 +77,30 @@ class Bridge:
                 jobs = self._plan.target(stage, run) if self._project else []
             except UserError as error:
                 sys.exit(f"Error: {error}")
+            if self._project and self._plan.is_incomplete and self._plan.ledger.dry_run and stage != "corpus":
+                self._plan.ledger.tell(
+                    "This list stops early: later jobs are planned from what these find in the data."
+                )
             # Snakemake would run a rule without any input, and not say that there is nothing to be done.
             return [str(job.ticket) for job in jobs] or [str(self._home / "Snakefile")]
 
         return tickets
+
+    def published(self, report: Callable[..., Any]) -> Callable[[Any], list[Any]]:
+        """For `snakemake --report`: the results that exist, flagged by Snakemake's `report`."""
+
+        def files(_: Any) -> list[Any]:
+            kinds = {
+                "Report": [store.REPORT, store.SCORES],
+                "Tables": sorted(store.TABLES.glob("*.csv")),
+                "Figures": sorted(store.FIGURES.glob("*.pdf")),
+                "Data cards": sorted(store.RESULTS.glob("corpora/*.md")),
+            }
+            shown = ((kind, path) for kind, paths in kinds.items() for path in paths if path.exists())
+            flagged = [report(str(path), category=kind, labels={"file": path.name}) for kind, path in shown]
+            return flagged if self._only_looks else []
+
+        return files
 
     def needs(self, rule: str) -> Callable[[Any], list[str]]:
         return lambda w: [str(job.ticket) for job in self._plan.needs(Job(rule, w.job))] if self._project else []

@@ -86,6 +86,9 @@ class Estimator:
             corpora = ((corpus, self._project.corpora[corpus]) for corpus in run.data)
             brought = (binarised.tokenizer_of(corpus, own) for corpus, own in corpora if isinstance(own, Binarised))
             size = self._size_of(tokenizer or next(brought))
+        has_pairs = any("source" in self._project.corpora[corpus].roles for corpus in run.data)
+        if isinstance(run.objective, TextToText) and run.model.architecture == "gpt2" and has_pairs:
+            return skeleton.of_sizes(run.model, size, sum(run.objective.lengths(run.max_length)))
         return skeleton.of_sizes(run.model, size, run.max_length)
 
     @staticmethod

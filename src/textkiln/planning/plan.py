@@ -38,7 +38,7 @@ class Plan:
         # A job stays with its target once it is planned: Snakemake must not lose sight of one that is running.
         self._targets: dict[Target, dict[Job, None]] = {}
         self._finished: set[Job] = set()
-        self._incomplete = False
+        self.is_incomplete = False
 
     def target(self, stage: str, run: str | None = None) -> list[Job]:
         """Raises UserError for what is wrong from the start. What shows only later becomes a job that fails."""
@@ -65,27 +65,25 @@ class Plan:
                 self._plan(*target)
 
     def _plan(self, stage: str, only: str | None) -> None:
-        self._incomplete = False
+        self.is_incomplete = False
         jobs = [job for label, step in self._steps(stage, only) for job in self._attempt(label, step)]
-        if stage == "report" and not self._incomplete:
+        if stage == "report" and not self.is_incomplete:
             orders = self.report_orders()
             shown = store.REPORT.exists() and store.SCORES.exists() and _REPORT_STAMP.exists()
             current = shown and not jobs and read_record(_REPORT_STAMP)["key"] == orders["key"]
             jobs += self.ledger.want("write_report", "report", "report", orders, jobs, done=current)
-        if self._incomplete and self.ledger.dry_run and stage != "corpus":
-            self.ledger.tell("This list stops early: later jobs are planned from what these find in the data.")
         self._targets[stage, only] |= dict.fromkeys(self.ledger.with_needs(jobs))
 
     def _attempt(self, label: str, step: Callable[[], list[Job]]) -> list[Job]:
         try:
             return step()
         except Pending as pending:
-            self._incomplete = True
+            self.is_incomplete = True
             return pending.jobs
         except UserError as error:
             if not self._finished:
                 raise
-            self._incomplete = True
+            self.is_incomplete = True
             return self.ledger.refuse(label, str(error))
 
     def _lineage(self, name: str) -> list[str]:
@@ -109,7 +107,9 @@ class Plan:
         for name in tokenizers if depth >= 1 else ():
             yield name, partial(self._tokenizer, name)
         for name in involved if depth >= 1 else ():
-            yield name, partial(self._shards if depth >= 2 else self._run_tokenizer, name)
+            yield name, partial(self._run_tokenizer, name)
+            if depth >= 2:
+                yield name, partial(self._shards, name)
         for name in [only] if only else involved:
             if stage == "pilot":
                 yield name, partial(self.runs.pilot, name)

@@ -1,7 +1,6 @@
 """Where each run stands, from its files and from Slurm's queue."""
 
 import json
-import shutil
 import statistics
 import time
 from collections.abc import Iterable
@@ -35,7 +34,7 @@ class Status:
 
 
 def queue() -> list[slurm.SlurmJob]:
-    return slurm.jobs_here(patient=False) if shutil.which("squeue") else []
+    return slurm.jobs_here() if slurm.answers() else []
 
 
 def _is_about(job: Job | None, names: Iterable[str]) -> bool:

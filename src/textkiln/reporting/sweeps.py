@@ -58,7 +58,7 @@ def sweep_table(name: str, runs: list[RunResults]) -> Table:
     means = {key: _over_seeds(scored(key, lead), lead).value for key in groups if lead and scored(key, lead)}
     best = (min if lead == "loss" else max)(means, key=means.__getitem__, default=None)
     for key, members in groups.items():
-        row: dict[str, Cell] = dict(key) | {"runs": f"{sum(run in finished for run in members)} of {len(members)}"}
+        row: dict[str, Cell] = {**dict(key), "runs": f"{sum(run in finished for run in members)} of {len(members)}"}
         if key in means and lead and best is not None:
             row |= {metric: _over_seeds(scored(key, metric), metric) for metric in metrics}
             if len(means) > 1:
