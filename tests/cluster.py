@@ -39,6 +39,11 @@ class Cluster:
     def run(self, *command):
         return subprocess.check_output(command, env=self.environment, text=True)
 
+    def cli(self, *words):
+        self.lab.save()
+        command = [sys.executable, "-m", "textkiln", *words, "--configfile", "config.yaml"]
+        return subprocess.run(command, env=self.environment, capture_output=True, text=True)
+
     def crash(self, node):
         self.run(SANDBOX, "crash", self.path, node)
 

@@ -1,5 +1,7 @@
 """Running out of memory costs no work."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from support import changed, metrics, on_ranks, state, train
@@ -42,6 +44,31 @@ def test_a_rank_that_runs_out_of_memory_goes_on_with_smaller_micro_batches(lab, 
 def test_without_room_for_one_example_the_remedies_are_named(lab):
     with pytest.raises(UserError, match=r"even with one example.*activation_checkpointing"):
         train_with_room_for(lab.add_run().resolve(), 0, World())
+
+
+# Runs before the ranks start.
+SHORT_OF_MEMORY = """
+import os
+if os.environ.get("RANK") == "1":
+    import torch
+    from textkiln.training.parallel import Losses
+    forward = Losses.forward
+    def limited(self, batch):
+        if len(batch["source"]) > 4 and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError
+        return forward(self, batch)
+    Losses.forward = limited
+"""
+
+
+@pytest.mark.slow
+def test_sharded_ranks_are_started_again_with_smaller_micro_batches(lab):
+    Path("short").mkdir()
+    Path("short/sitecustomize.py").write_text(SHORT_OF_MEMORY)
+    resources = {"ranks_per_node": 2, "env": {"PYTHONPATH": str(lab.path / "short")}}
+    lab.add_run(batch_size=12, performance={"shard_weights": True}, resources=resources).make("shards")
+    assert lab.snakemake("train").count("Starting the ranks again") == 1
+    assert lab.folder().saved_steps() == [6]
 
 
 def train_in_little_memory(run, world):

@@ -7,7 +7,19 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import ROOT, SNAKEMAKE, assert_identical, beats, metrics, on_ranks, paced, state, train, wait_until
+from support import (
+    ROOT,
+    SNAKEMAKE,
+    assert_identical,
+    beats,
+    book_gpu_hours,
+    metrics,
+    on_ranks,
+    paced,
+    state,
+    train,
+    wait_until,
+)
 
 from textkiln.files import read_record
 
@@ -32,12 +44,22 @@ def test_stage_by_stage_to_a_report_and_no_flag_destroys_or_repeats_work(lab, tm
         *metrics(lab.folder(), True)[0]
     }
 
+    assert "Adding run-tiny-loss.pdf" in lab.snakemake("--report", "bundle.html")
+    assert Path("bundle.html").stat().st_size > Path("results/report.html").stat().st_size
+
     def stored():
         return {path: path.stat().st_mtime_ns for path in Path("results/store/runs").rglob("*")}
 
     before = stored()
     assert "Nothing to be done" in lab.snakemake()
-    assert lab.snakemake("--forceall").rules == []
+    assert lab.snakemake("--forceall").rules == [] and stored() == before
+    book_gpu_hours(lab.folder(), 500)
+    lab.change(seed=7)
+    refused = lab.snakemake(fails=True)
+    assert "seed: 1 -> 7" in refused and refused.rules == [] and "Traceback" not in refused
+    assert "train_run" in lab.snakemake("--dry-run", "--config", "supersede=tiny")
+    lab.change(seed=1)
+    before = stored()
     lab.snakemake("--delete-all-output")
     shutil.rmtree(".snakemake")
     Path("data/a.jsonl").touch()

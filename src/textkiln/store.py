@@ -79,6 +79,13 @@ class RunFolder:
     def models(self) -> Path:
         return self.path / "models"
 
+    def memory_note(self, conditions: str) -> Path:
+        """The micro-batch size that ranks have fallen back to."""
+        return self.path / f"micro-batch-{conditions}.json"
+
+    def memory_notes(self) -> dict[Path, bytes]:
+        return {note: note.read_bytes() for note in self.path.glob(self.memory_note("*").name)}
+
     def launches(self) -> list[dict[str, Any]]:
         return list(read_record(self.record)["launches"]) if self.record.exists() else []
 

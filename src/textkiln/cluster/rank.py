@@ -16,8 +16,8 @@ from textkiln.errors import UserError
 from textkiln.files import read_record
 
 _OUT_OF_MEMORY = (
-    "The GPU ran out of memory. Set a smaller performance.micro_batch_size, or turn on activation_checkpointing or "
-    "shard_weights there. The run goes on from its newest checkpoint."
+    "The GPU ran out of memory. Turn on performance.shard_weights, or set a smaller micro_batch_size there. "
+    "Nothing that was saved is lost."
 )
 
 

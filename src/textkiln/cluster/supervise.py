@@ -49,7 +49,12 @@ def train(
         return
     _wait_for_writer(folder, launcher)
     before = folder.newest_step()
-    ending = start(job, orders, launcher)
+    while True:
+        notes, ending = folder.memory_notes(), start(job, orders, launcher)
+        # Sharded ranks cannot go on after one has run out of memory, but that one has noted a smaller size.
+        if ending.kind != "crashed" or folder.memory_notes() == notes or launcher.signalled.is_set():
+            break
+        log.info("Starting the ranks again, with smaller micro-batches.")
     if ending.message:
         with suppress(OSError), folder.log.open("a", encoding="utf-8") as file:  # the job's own log ends with a requeue
             print(ending.message, file=file)

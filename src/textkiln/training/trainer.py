@@ -99,7 +99,7 @@ class Trainer:
         # What did not fit says nothing of other hardware or settings.
         conditions = [world.hardware, str(dtype), shape.tokens, performance.activation_checkpointing]
         conditions.append(world.size if performance.shard_weights else 1)
-        return Room(shape, self.folder.path / f"micro-batch-{digest(conditions)}.json")
+        return Room(shape, self.folder.memory_note(digest(conditions)))
 
     def _place(self, model: Any, dtype: torch.dtype) -> Placed:
         performance = self.run.settings.performance
