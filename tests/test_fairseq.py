@@ -237,7 +237,7 @@ def test_fairseq_takes_our_weights_saves_at_the_time_limit_and_a_branch_is_score
     best, ours = min(lines, key=lambda line: line.get("valid_loss", np.inf)), losses["branch", "valid", "all"]
     # Two measurements of one model, on the same sentences under other noise.
     assert (int(ours["step"]), float(ours["value"])) == (best["step"], pytest.approx(best["valid_loss"], abs=0.05))
-    assert 'id="branch"' in Path("results/report.html").read_text()
+    assert lab.resolve("branch").fingerprint in Path("results/report.html").read_text()
 
 
 def test_the_engine_s_lines_are_cut_so_that_fairseq_skips_none(lab):
