@@ -200,6 +200,7 @@ def test_nothing_is_dropped_silently(translate):
     assert {"--lr 0.00045", "--lr $RATE", "--seed", "--warmup-update 5", "--x y", "z", "$MORE"} < {*result.lost}
     assert "Is it warmup-updates?" in result.text
     assert result.notes("To do") == ["Replace FILL-IN with the data-bin folders ($DIRS)."]
+    assert "--task summarization" in translate(f"{MT5} --task summarization").lost
     assert translate(f"{CLASSIFIER} ~optim training.ema=0.9").lost[::2] == ["~optim", "training.ema=0.9"]
 
 

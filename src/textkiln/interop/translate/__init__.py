@@ -19,19 +19,15 @@ from textkiln.interop.translate.flags import Notes
 
 def _dialect(program: str, words: list[str]) -> Any:
     names = {word.partition("=")[0].replace("_", "-") for word in words}
-    if program == "fairseq-train" or names & {"--arch", "--task"}:
-        return fairseq
-    if program.startswith("pretrain_") or "--num-attention-heads" in names:
-        if program.startswith("pretrain_") and not program.startswith("pretrain_bert"):
-            raise UserError(f"Of Megatron's programs only pretrain_bert.py has a recipe, and {program} has none.")
-        return megatron
     if any(name.startswith("--model-name") for name in names):
         return trainer
-    if (
-        words
-        and all("=" in word or word.startswith("~") for word in words if not word.startswith("-"))
-        and names & hydra.SIGNS
-    ):
+    if program == "fairseq-train" or "--arch" in names:
+        return fairseq
+    if program.startswith("pretrain_") and not program.startswith("pretrain_bert"):
+        raise UserError(f"Of Megatron's programs only pretrain_bert.py has a recipe, and {program} has none.")
+    if program.startswith("pretrain_bert") or "--num-attention-heads" in names:
+        return megatron
+    if names & hydra.SIGNS:
         return hydra
     raise UserError(
         f"{program} is given neither the flags of fairseq-train or pretrain_bert.py, nor a Trainer's "
