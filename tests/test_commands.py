@@ -123,7 +123,7 @@ def test_clean_deletes_only_what_is_superseded_and_only_when_told(lab):
     lab.make("train")
     old, other, branch = (lab.folder(name) for name in ("tiny", "other", "branch"))
     lab.change(seed=2)
-    assert "No run is superseded" in lab.cli("clean"), "until its successor begins"
+    assert "No run is known" in lab.cli("clean"), "until its successor begins"
     lab.make("train")
     del lab.config["runs"]["other"], lab.config["runs"]["branch"]
     shutil.rmtree("results/runs/other")
@@ -133,6 +133,9 @@ def test_clean_deletes_only_what_is_superseded_and_only_when_told(lab):
     assert branch.path.name in listed and other.path.name not in listed, "the branch needs its parent"
     with pytest.raises(SystemExit, match="Nothing was deleted"):
         lab.cli("clean", "--delete", old.path.name, lab.folder().path.name)
+    Path("data/a.jsonl").touch()
+    assert "Perhaps what tiny stands for" in lab.cli("clean", "--delete") and old.path.exists()
+    lab.make("shards")
     lab.cli("clean", "--delete")
     assert not old.path.exists() and branch.path.exists()
     lab.cli("clean", "--delete", branch.path.name)

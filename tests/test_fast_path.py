@@ -11,6 +11,7 @@ from support import RECIPES, changed, metrics, on_ranks, state, train
 from test_head import compare_with_plain
 from test_training import NO_DROPOUT, relative_error
 from torch._dynamo.utils import counters
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -79,6 +80,12 @@ def test_metrics_give_utilisation_with_its_peak_and_one_setting_writes_a_trace(l
 def test_the_compiled_head_equals_a_linear_layer_and_cross_entropy_on_a_gpu():
     (head := Head(0.1)).compile()
     compare_with_plain(head, device="cuda")
+    leaves = [torch.randn(size, 64, device="cuda").bfloat16().requires_grad_() for size in (4096, 250_003)]
+    targets = torch.randint(250_003, (4096,), device="cuda")
+    exact = functional.cross_entropy(leaves[0].float() @ leaves[1].float().T / 8, targets, label_smoothing=0.1)
+    ours = head(leaves[0] / 8, leaves[1], None, targets).loss / 4096
+    for mine, theirs in zip(*(torch.autograd.grad(loss, leaves) for loss in (ours, exact)), strict=True):
+        assert (mine - theirs).float().norm() < 0.02 * theirs.float().norm()
 
 
 def third_gradient(run, world):

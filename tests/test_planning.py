@@ -11,6 +11,7 @@ from support import assert_identical, book_gpu_hours, metrics, paragraphs, state
 from textkiln.errors import UserError
 from textkiln.objectives import objective_of
 from textkiln.planning.data import MOST_JOBS_PER_STAGE, buckets
+from textkiln.provenance import raw_files
 from textkiln.stream.batching import Shape
 from textkiln.stream.order import Order
 from textkiln.training.loader import Updates
@@ -104,9 +105,17 @@ def test_under_a_frozen_tokenizer_a_new_file_makes_only_its_own_shards(done):
 def test_a_stray_file_does_not_restart_an_expensive_run(done):
     book_gpu_hours(old := done.folder(), 500)
     write_jsonl("data/stray.jsonl", table(paragraphs()[300:400]))
+    assert "added in prose: data/stray.jsonl" in done.cli("check", "--local")
     with pytest.raises(UserError, match=r"500.0 GPU-hours(.|\n)*added in prose: stray.jsonl(.|\n)*supersede=tiny"):
         done.make()
     assert done.folder() == old and len(list(Path("results/store/runs").iterdir())) == 1
+
+    assert "added in prose: stray.jsonl" in done.cli("status")
+    runs = done.config["runs"]
+    runs["renamed"] = runs.pop("tiny")
+    with pytest.raises(UserError, match=r"Run tiny has used(.|\n)*supersede=renamed"):
+        done.make()
+    runs["tiny"] = runs.pop("renamed")
 
     done.config["runs"]["kept"] = done.config["runs"]["tiny"] | {"pin_data": old.path.name}
     assert done.make("train").count("train_run") == 1, "a run that another name keeps is not superseded"
@@ -142,6 +151,19 @@ def test_a_pinned_run_goes_on_without_its_raw_files(lab):
     lab.change(pin_data=False)
     with pytest.raises(UserError, match="no file matches"):
         lab.make()
+    scores = Path("results/scores.csv").read_text()
+    lab.cli("report")
+    assert Path("results/scores.csv").read_text() == scores
+
+
+def test_a_value_that_joins_a_pinned_sweep_gets_its_data(lab):
+    lab.add_run(pin_data=True, sweep={"seed": [1]}, steps=1).make("train")
+    write_jsonl("data/c.jsonl", table(paragraphs()[300:400]))
+    lab.change(sweep={"seed": [1, 2]})
+    lab.add_run("tuned", init_from="tiny_seed-1")
+    old, new, tuned = map(lab.resolve, ("tiny_seed-1", "tiny_seed-2", "tuned"))
+    assert old.datasets == new.datasets != tuned.datasets
+    assert sorted(map(len, raw_files(tuned.origins).values())) == [2, 3], "both states of the corpus are recorded"
 
 
 def test_a_kept_checkpoint_can_be_exported_later_without_training(lab):

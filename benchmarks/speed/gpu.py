@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from threading import BrokenBarrierError
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ from textkiln.training.passes import Passes
 from textkiln.training.trainer import Trainer
 
 _TIMINGS = 5
-_PEER_SECONDS = 3
+_LONGEST_WAIT = 240
+_PEER_SECONDS = 5
 _GIB = 2**30
 
 
@@ -42,7 +44,8 @@ class Turns:
     def mine(self) -> Iterator[None]:
         torch.cuda.empty_cache()
         self.is_ready = True
-        self.ready.wait()
+        with suppress(BrokenBarrierError):  # another has died
+            self.ready.wait(_LONGEST_WAIT)
         with self._lock:
             cores = sorted(os.sched_getaffinity(0))[:2]
             for thread in Path("/proc/self/task").iterdir():
@@ -78,6 +81,7 @@ def ours(name: str, run: ResolvedRun, turns: Turns, details: bool) -> dict[str, 
         trainer.updates.room, trainer.updater.passes = Room(shape), Passes(trainer.updater.placed, trainer.world)
         _train_for(trainer, workload.warm_up_timings * steps - 2)
         torch.cuda.reset_peak_memory_stats()
+        graphs_before = trainer.updater.passes.recorded
         lines = _train_for(trainer, (1 + _TIMINGS) * steps)
         figures = {key: _median(lines, key) for key in ("tokens_per_second", "tflops", "mfu")} | {
             "data_wait_share": statistics.mean(line["data_wait_share"] for line in lines),
@@ -87,11 +91,12 @@ def ours(name: str, run: ResolvedRun, turns: Turns, details: bool) -> dict[str, 
             "seconds_to_second_update": warm_up,
             "compiled_after_second_update": graphs_compiled() - first_compiled,
             "cuda_graphs": trainer.updater.passes.recorded,
+            "cuda_graphs_recorded_while_timed": trainer.updater.passes.recorded - graphs_before,
         }
         if details:
-            figures["kernel_ms_per_update"] = _profile(trainer)
             figures |= _checkpoint_cost(trainer, steps, figures["tokens_per_second"])
-        figures["peak_gib_at_peer_micro_batch"] = _peak_at(trainer, workload.micro_batch)
+            figures["kernel_ms_per_update"] = _profile(trainer)
+        figures["peak_gib_at_peer_micro_batch"] = _peak_at(trainer, _peer_micro_batch(name))
         del trainer
         gc.collect()
     return figures
@@ -123,7 +128,7 @@ def _checkpoint_cost(trainer: Trainer, steps: int, speed: float) -> dict[str, fl
 
 def _peak_at(trainer: Trainer, micro_batch: int) -> float:
     """Without graphs, whose memory the allocator does not count as in use."""
-    trainer.updater.passes.release_memory()
+    trainer.updater.passes.stop_replaying()
     shape = trainer.updates.room.shape
     trainer.updates.room = Room(replace(shape, tokens=micro_batch * shape.max_length))
     torch.cuda.reset_peak_memory_stats()
@@ -132,11 +137,15 @@ def _peak_at(trainer: Trainer, micro_batch: int) -> float:
     return torch.cuda.max_memory_allocated() / _GIB
 
 
+def _peer_micro_batch(name: str) -> int:
+    """Stock BERT-large has no fused attention, so the original's 64 examples take about 95 GiB."""
+    halved = name == "bert" and torch.cuda.get_device_properties(0).total_memory < 110 * _GIB
+    return WORKLOADS[name].micro_batch // (1 + halved)
+
+
 def _peer(name: str, run: ResolvedRun, turns: Turns, best: bool) -> dict[str, Any]:
     workload, stock = WORKLOADS[name], Stock(run, torch.device("cuda", 0), compiled=best)
-    micro_batch = run.settings.batch_size if best else workload.micro_batch
-    if name == "bert":  # its attention is not fused, so 64 examples take about 95 GiB
-        micro_batch = 64 if torch.cuda.get_device_properties(0).total_memory > 110 * _GIB else 32
+    micro_batch = run.settings.batch_size if best and name != "bert" else _peer_micro_batch(name)
     # Made beforehand and already on the card: the peer has no loader to wait for.
     updates = [stock.batches(step, micro_batch) for step in range(1, 1 + workload.updates_per_timing)]
     if best:
@@ -146,21 +155,22 @@ def _peer(name: str, run: ResolvedRun, turns: Turns, best: bool) -> dict[str, An
             stock.loss(updates[0][0][0]).backward()
         stock.model.zero_grad()
 
-    def run_through(most_seconds: float) -> tuple[float, float]:
-        torch.cuda.synchronize()
-        began, tokens, done = time.perf_counter(), 0, 0
-        while done < 3 or (done < len(updates) and time.perf_counter() - began < most_seconds):
-            stock.update(done + 1, updates[done][0], 1e-5)
-            tokens, done = tokens + updates[done][1], done + 1
-        torch.cuda.synchronize()
-        return tokens / (seconds := time.perf_counter() - began), seconds / done
-
     with turns.mine():
-        run_through(2 * _PEER_SECONDS)  # so that no shape is new to cuDNN
+        # It is timed on the very updates that it has warmed up on, so that no shape is new to cuDNN.
+        stock.update(1, updates[0][0], 1e-5).item()
+        began, timed = time.perf_counter(), []
+        while updates and (len(timed) < 3 or time.perf_counter() - began < _PEER_SECONDS):
+            timed.append(updates.pop(0))
+            stock.update(len(timed), timed[-1][0], 1e-5).item()
         torch.cuda.reset_peak_memory_stats()
-        speed, seconds = run_through(_PEER_SECONDS)
-        peak = torch.cuda.max_memory_allocated() / _GIB
-        stock = None
+        began = time.perf_counter()
+        for step, (batches, _) in enumerate(timed, 1 + len(timed)):
+            stock.update(step, batches, 1e-5)
+        torch.cuda.synchronize()
+        seconds, peak = (time.perf_counter() - began) / len(timed), torch.cuda.max_memory_allocated() / _GIB
+        del stock
+        gc.collect()
+    speed = statistics.mean(tokens for _, tokens in timed) / seconds
     return {"tokens_per_second": speed, "seconds_per_update": seconds, "micro_batch": micro_batch, "peak_gib": peak}
 
 
@@ -172,9 +182,10 @@ def _side(side: str, name: str, run: ResolvedRun, turns: Turns, details: bool) -
     except Exception:
         figures = {"error": traceback.format_exc()}
         if not turns.is_ready:
-            turns.ready.wait()
+            with turns.mine():
+                pass
     Path(f"{name}-{side}.json").write_text(json.dumps(figures))
-    print(name, side, {key: value for key, value in figures.items() if not isinstance(value, dict)}, flush=True)
+    print(name, side, json.dumps(figures), flush=True)  # at once, as a shared machine may not last
 
 
 def measure(runs: dict[str, ResolvedRun], sides: list[str], together: bool, details: bool) -> list[dict[str, Any]]:
@@ -189,7 +200,11 @@ def measure(runs: dict[str, ResolvedRun], sides: list[str], together: bool, deta
                 process.start()
             for process in processes:
                 process.join()
-    return [_row(name, {side: json.loads(Path(f"{name}-{side}.json").read_bytes()) for side in sides}) for name in runs]
+    return [_row(name, {side: _figures(Path(f"{name}-{side}.json")) for side in sides}) for name in runs]
+
+
+def _figures(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {"error": "The process died."}
 
 
 def _row(name: str, sides: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Where results lie. Everything in the store is named by what determines it, and is complete once it has that name."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ RESULTS = Path("results")
 STORE = RESULTS / "store"
 RUNS = STORE / "runs"
 JOBS = RESULTS / ".jobs"
-FAIRSEQ_RECORD = STORE / "fairseq.json"
 SCORES = RESULTS / "scores.csv"
 REPORT = RESULTS / "report.html"
 TABLES = RESULTS / "tables"
@@ -86,11 +86,13 @@ class RunFolder:
     def memory_notes(self) -> dict[Path, bytes]:
         return {note: note.read_bytes() for note in self.path.glob(self.memory_note("*").name)}
 
-    def launches(self) -> list[dict[str, Any]]:
-        return list(read_record(self.record)["launches"]) if self.record.exists() else []
+    def launches(self, before: float = math.inf) -> list[dict[str, Any]]:
+        """Those that began before a step. Runs that differ only in length share a folder."""
+        every = read_record(self.record)["launches"] if self.record.exists() else []
+        return [launch for launch in every if launch["from_step"] < before]
 
-    def gpu_hours(self) -> float:
-        on_gpus = (launch for launch in self.launches() if launch["device"] == "cuda")
+    def gpu_hours(self, before: float = math.inf) -> float:
+        on_gpus = (launch for launch in self.launches(before) if launch["device"] == "cuda")
         return float(sum(launch["seconds"] * launch["ranks"] for launch in on_gpus)) / 3600
 
     def metric_lines(self) -> list[dict[str, Any]]:

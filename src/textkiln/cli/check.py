@@ -37,11 +37,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     plan = load_plan(arguments)
     names = [require_run(plan, name) for name in arguments.runs] or list(plan.project.runs)
-    for name in arguments.runs or [None]:
-        plan.target("evaluate", name)
+    if not arguments.runs:
+        plan.target("tokenizer")
     ask_slurm = not arguments.local and slurm.answers()
 
     from textkiln.planning import estimates
+    from textkiln.planning.changes import unread_changes
 
     logging.getLogger("textkiln.tokenization").setLevel(logging.WARNING)
     estimator, problems, hours = estimates.Estimator(plan), [], 0.0
@@ -49,10 +50,14 @@ def run(arguments: argparse.Namespace) -> None:
         settings = plan.project.runs[name]
         print(f"{name} ({settings.recipe})")
         try:
+            plan.target("shards", name)
             estimate = estimator.estimate(name)
             hours += estimate.gpu_hours if estimate else 0
             lines = _describe(settings, estimate) if estimate else [f"No estimate before `snakemake shards:{name}`."]
             print(*(f"  {line}" for line in lines), sep="\n")
+            plan.target("evaluate", name)
+            if not plan.resolved(name) and (warning := unread_changes(name, plan.project)):
+                print(f"  Warning: {warning}")
             if ask_slurm:
                 sbatch.try_request(plan.project.site.under(settings.resources))
                 sbatch.try_request(plan.project.evaluation_resources(settings))

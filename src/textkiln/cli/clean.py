@@ -21,16 +21,20 @@ def run(arguments: argparse.Namespace) -> None:
     jobs = filter(None, (job_of(job) for job in queue() if job.active))
     orders = (read_record(job.orders) for job in jobs if job.orders.exists())
     queued = [ResolvedRun(**each["run"]) for each in orders if "run" in each]
-    unused = {stored.folder.path.name: stored for stored in unused_runs(load_plan(arguments), queued)}
+    plan = load_plan(arguments)
+    unused = {stored.folder.path.name: stored for stored in unused_runs(plan, queued)}
     if unknown := set(arguments.delete or ()) - unused.keys():
         raise UserError(f"'{min(unknown)}' is no fingerprint that `textkiln clean` lists. Nothing was deleted.")
 
-    superseded = [key for key, stored in unused.items() if not stored.links]
+    # Any stored run could be the one that an unresolved name stands for.
+    unresolved = [name for name in plan.project.runs if not plan.resolved(name)]
+    superseded = [key for key, stored in unused.items() if not stored.links and not unresolved]
+    doubt = "Not in this configuration, but perhaps in another"
+    if unresolved:
+        doubt = f"Perhaps what {unresolved[0]} stands for, which shows once its data is read"
     groups = {
         "Superseded:": superseded,
-        "Not in this configuration, but perhaps in another. They are deleted only by their fingerprint:": [
-            key for key in unused if key not in superseded
-        ],
+        f"{doubt}. They are deleted only by their fingerprint:": [key for key in unused if key not in superseded],
     }
     for heading, keys in ((heading, keys) for heading, keys in groups.items() if keys):
         print(heading)
@@ -41,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     chosen = list(dict.fromkeys(arguments.delete or superseded))
     size = size_text(sum(unused[key].size for key in chosen))
     if not chosen:
-        print("No run is superseded.")
+        print("No run is known to be superseded.")
     elif arguments.delete is None:
         print(f"With --delete, the superseded runs go for good, which frees {size}.")
     else:

@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import logging
 from dataclasses import asdict
 
 from textkiln.cli.options import add_configfile, load_plan
+from textkiln.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,16 +21,20 @@ def _duration(seconds: float) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     from textkiln.config.run import launched_as
-    from textkiln.reporting.status import queue, status_of
+    from textkiln.reporting.status import Status, queue, status_of
 
+    logging.getLogger("textkiln.planning").setLevel(logging.WARNING)
     plan, jobs, statuses, changed = load_plan(arguments), queue(), [], []
     for name, settings in plan.project.runs.items():
-        launched, resolved = launched_as(name), plan.resolved(name)
+        launched, resolved, status = launched_as(name), plan.resolved(name), Status(name, steps=settings.steps)
         if launched and resolved and launched.fingerprint != resolved.fingerprint:
             changed.append(name)
             resolved = None
-        inputs = [*settings.data, *filter(None, [settings.tokenizer])]
-        statuses.append(status_of(name, resolved or launched, settings.steps, inputs, jobs))
+        try:
+            to_do = plan.target("evaluate", name)
+        except UserError as error:
+            to_do, status.cause = [], f"Snakemake would stop: {error}"
+        statuses.append(status_of(status, resolved or launched, to_do, jobs))
     if arguments.json:
         print(json.dumps([asdict(status) | {"changed": status.name in changed} for status in statuses], indent=1))
         return
@@ -46,4 +52,4 @@ def run(arguments: argparse.Namespace) -> None:
     for name in changed:
         print(f"\n{name} is shown as it was launched. With today's configuration and data, it is another run.")
     for status in (status for status in statuses if status.cause):
-        print(f"\n{status.name}: {status.cause}\nLog: {status.log}")
+        print(f"\n{status.name}: {status.cause}" + f"\nLog: {status.log}" * bool(status.log))

@@ -56,9 +56,10 @@ class Job:
     def stamp(self) -> str:
         return self.id.rpartition("+")[2].partition(".")[0]
 
-    def is_about(self, name: str) -> bool:
-        """Whether its label is this run, corpus or tokenizer, with or without a step or a number."""
-        return bool(re.match(rf"{re.escape(name)}(@\d+)?(~\d+)?\+", self.id))
+    @property
+    def subject(self) -> str:
+        """The run, corpus or tokenizer in its label."""
+        return re.split(r"[@~+]", self.id)[0]
 
     @property
     def slurm_comment(self) -> str:
@@ -120,6 +121,7 @@ def running_job() -> Iterator[tuple[Job, dict[str, Any]]]:
         if isinstance(error, UserError):
             write_text(job.halt, str(error))
         sys.exit(1)
-    except Exception:
+    except Exception as error:
         log.exception("Unexpected error:")
+        write_text(job.failure, f"Unexpected error: {error!r}")
         sys.exit(1)

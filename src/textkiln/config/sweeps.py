@@ -52,16 +52,23 @@ class Sweep(Settings):
             for changes in (chosen, *(change.set for change in self.sweep_overrides if _matches(change.when, chosen))):
                 for key, value in changes.items():
                     run = merge(run, _nested(key, value))
-            described = (self._describe(key, labels[key], chosen[key]) for key in chosen)
-            runs.append(("_".join([name, *described]), run, chosen))
+            shown = {
+                key: self._short(value) if key == "init_from" and value else value for key, value in chosen.items()
+            }
+            # A model's name speaks for itself.
+            parts = (
+                f"{labels[key]}-" * (key != "init_from" or not value) + _slug(value) for key, value in shown.items()
+            )
+            runs.append(("_".join([name, *parts]), run, shown))
         return runs
 
-    def _describe(self, key: str, label: str, value: Any) -> str:
-        if key != "init_from" or not value:
-            return f"{label}-{_slug(value)}"
-        # A model's name speaks for itself, and its publisher is only needed to tell two apart.
-        short = [_slug(str(other).rstrip("/").split("/")[-1]) for other in self.sweep[key]]
-        return short[self.sweep[key].index(value)] if len(set(short)) == len(short) else _slug(value)
+    def _short(self, model: Any) -> str:
+        """Its publisher or folder is kept only where that tells two apart."""
+        paths = [str(other).rstrip("/").split("/") for other in self.sweep["init_from"]]
+        distinct = (
+            n for n in range(1, max(map(len, paths))) if len({_slug(path[-n:]) for path in paths}) == len(paths)
+        )
+        return "/".join(str(model).rstrip("/").split("/")[-next(distinct, 0) :])
 
 
 def _matches(condition: dict[str, Any], chosen: dict[str, Any]) -> bool:

@@ -2,12 +2,26 @@
 
 import json
 import textwrap
+from pathlib import Path
 from typing import Any
 
-from textkiln.config.run import ResolvedRun
+from textkiln.config.run import ResolvedRun, launched_in
 from textkiln.objectives.base import Objective
 from textkiln.provenance import raw_files, versions
 from textkiln.tables import Table
+
+_PUBLIC = (
+    "started",
+    "seconds",
+    "from_step",
+    "ending",
+    "engine",
+    "ranks",
+    "device",
+    "hardware",
+    "precision",
+    "versions",
+)
 
 
 def provenance(run: ResolvedRun, step: int, tokens: int, checks: dict[str, float]) -> dict[str, Any]:
@@ -19,14 +33,17 @@ def provenance(run: ResolvedRun, step: int, tokens: int, checks: dict[str, float
         "fingerprinted": run.fingerprinted,
         "configuration": run.origins["configuration"],
         "raw_files": raw_files(run.origins),
-        "launches": [
-            {key: value for key, value in launch.items() if key != "slurm_job"}
-            for launch in run.files.launches()
-            if launch["from_step"] < step
-        ],
+        "launches": _launches(run, step),
         "versions": versions(),
         "checks": checks,
     }
+
+
+def _launches(run: ResolvedRun, step: int) -> list[dict[str, Any]]:
+    """Up to the step, with those of the run that it branched from."""
+    parent = launched_in(Path(run.origin).parents[1]) if run.origin else None
+    own = [{key: launch[key] for key in _PUBLIC if key in launch} for launch in run.files.launches(before=step)]
+    return [*(_launches(parent, run.origin_step) if parent else []), *own]
 
 
 def model_card(objective: Objective, model: Any, facts: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor
 from torch.fx.experimental import _config as shapes
 
 from textkiln.config.performance import Performance
@@ -36,6 +37,9 @@ def compile_layers(model: Any, one_length: bool) -> None:
     # Layers of one class share the limit. Sizes that happen to be equal at first must not be taken to stay so.
     torch._dynamo.config.recompile_limit, torch._dynamo.config.specialize_float = 64, True
     shapes.use_duck_shape = False
+    # This fusion compiles again whenever a pass crosses a size, and can give a broadcast gate a wrong gradient
+    # (PyTorch's issue 193061).
+    inductor.triton.mix_order_reduction = False
     for layer in layers_of(model):
         layer.compile(dynamic=None if one_length else True)
 

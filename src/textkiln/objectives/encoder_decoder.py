@@ -33,7 +33,10 @@ class EncoderDecoder(TokenObjective):
         self.packs = model.config.model_type == "bart"
         if self.packs:
             bart.accept_packed_rows(model)
-        elif not is_t5(model):
+        elif is_t5(model):
+            # It takes no learned bias, and for cross-attention would plan each of very many shapes anew.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        else:
             super().speed_up(model)
 
     def replayable(self, model: Any) -> bool:

@@ -1,36 +1,79 @@
 """Telling the user when a name has come to stand for another run, and stopping if the earlier one was expensive."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from textkiln.config.run import ResolvedRun, launched_as
+from textkiln import store
+from textkiln.config.data import Corpus
+from textkiln.config.project import Project
+from textkiln.config.run import ResolvedRun, Run, launched_as, launched_in
+from textkiln.corpus.sources import find_files
 from textkiln.errors import UserError
+from textkiln.files import read_record
 from textkiln.provenance import raw_files
 
 _MOST_FILES_NAMED = 5
 
 
-def notice_of_change(run: ResolvedRun, allowed: bool, is_in_use: Callable[[str], bool]) -> str | None:
+def _predecessor(run: ResolvedRun, project: Project) -> ResolvedRun | None:
+    """What its name stood for. For a new name, a run that has lost its own, and differs only in its text."""
+
+    def rest(other: ResolvedRun) -> Any:
+        return set(other.datasets), {k: v for k, v in other.fingerprinted.items() if k not in ("data", "tokenizer")}
+
+    if earlier := launched_as(run.name):
+        return earlier
+    nameless = (launched_in(path) for path in store.RESULTS.glob("runs/*") if path.name not in project.runs)
+    alike = [other for other in nameless if other and rest(other) == rest(run)]
+    same = [other for other in alike if other.fingerprint == run.fingerprint]
+    return max(same or alike, key=lambda other: other.files.gpu_hours(), default=None)
+
+
+def is_protected(earlier: ResolvedRun, settings: Run) -> bool:
+    return settings.protect_gpu_hours is not None and earlier.files.gpu_hours() > settings.protect_gpu_hours
+
+
+def notice_of_change(run: ResolvedRun, project: Project, is_in_use: Callable[[str], bool]) -> str | None:
     """Raises UserError if it would supersede a protected run. One whose fingerprint `is_in_use` is not superseded."""
-    earlier = launched_as(run.name)
+    earlier = _predecessor(run, project)
     if not earlier or earlier.fingerprint == run.fingerprint:
         return None
-    changes = "".join(f"\n  {change}" for change in _differences(earlier, run))
-    spent, limit = earlier.files.gpu_hours(), run.settings.protect_gpu_hours
+    changes, spent = "".join(f"\n  {change}" for change in _differences(earlier, run)), earlier.files.gpu_hours()
     # Going back to a run that is finished, or further along, is an undo.
     is_undo = run.files.newest_step() >= run.steps or run.files.gpu_hours() >= spent
-    if limit is not None and spent > limit and not (allowed or is_undo or is_in_use(earlier.fingerprint)):
-        pin = earlier.fingerprinted["data"] != run.fingerprinted["data"]
+    may_go = run.name in project.supersede or is_undo
+    if is_protected(earlier, run.settings) and not may_go and not is_in_use(earlier.fingerprint):
+        can_pin = all(isinstance(project.corpora[corpus], Corpus) for corpus in run.datasets)
+        pin = f", or set `pin_data: '{earlier.fingerprint}'`" * (
+            can_pin and raw_files(earlier.origins) != raw_files(run.origins)
+        )
         raise UserError(
-            f"Run {run.name} has used {spent:,.1f} GPU-hours, and would start anew, as this differs:{changes}\n"
-            f"No training of it was submitted. To go on with the earlier run, undo that"
-            f"{', or set `pin_data: true`' * pin}. To start anew beside it, add `--config supersede={run.name}`."
+            f"Run {earlier.name} has used {spent:,.1f} GPU-hours, and would start anew, as this differs:{changes}\n"
+            f"No training of it was submitted. To go on with the earlier run, undo that{pin}. "
+            f"To start anew beside it, give snakemake `--config supersede={run.name}`."
         )
     if run.files.record.exists():
         return f"Run {run.name} goes back to {run.folder}. The one that it leaves stays in {earlier.folder}:{changes}"
     return (
         f"Run {run.name} has changed, so it starts anew. The earlier one stays in {earlier.folder}, "
         f"and comes back if you undo this:{changes}"
+    )
+
+
+def unread_changes(name: str, project: Project) -> str | None:
+    """For a run that cannot be resolved until files are read: a warning, if it is protected."""
+    if not (earlier := launched_as(name)) or not is_protected(earlier, project.runs[name]):
+        return None
+    before, now = {}, {}
+    for corpus, manifest in earlier.manifests.items():
+        if isinstance(settings := project.corpora.get(corpus), Corpus):
+            before[corpus] = {file["path"]: [""] for file in read_record(Path(manifest))["files"]}
+            now[corpus] = {file.path: [""] for file in find_files(corpus, settings)}
+    named = "".join(f"\n  {change}" for change in _changed_files(before, now))
+    return (
+        f"it has used {earlier.files.gpu_hours():,.1f} GPU-hours, and its files or data settings have changed since. "
+        f"Whether it would start anew shows after `snakemake shards:{name}`.{named}"
     )
 
 

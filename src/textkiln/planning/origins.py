@@ -1,5 +1,6 @@
 """A configuration that builds one run again, without this site's folders and cluster settings."""
 
+import copy
 import itertools
 import re
 from pathlib import Path
@@ -48,6 +49,29 @@ def _corpus(project: Project, name: str) -> tuple[dict[str, Any], dict[str, str]
     return _without_paths(corpus.identity() | {"files": files}), folders
 
 
+def _renamed(origins: Origins, old: str, new: str) -> Origins:
+    """For a parent that was pinned to an earlier state of a corpus."""
+    origins = copy.deepcopy(origins)
+    sections = origins["configuration"]
+    for named in (
+        origins["manifests"],
+        origins["folders"],
+        sections["corpora"],
+        *(r["data"] for r in sections["runs"].values()),
+    ):
+        if old in named:
+            named[new] = named.pop(old)
+    for tokenizer in (tokenizer for tokenizer in sections["tokenizers"].values() if "corpora" in tokenizer):
+        tokenizer["corpora"] = [new if corpus == old else corpus for corpus in tokenizer["corpora"]]
+
+    def moved(path: str) -> str:
+        return path.replace(f"data/{old}", f"data/{new}", 1)
+
+    sections["corpora"][new]["files"] = list(map(moved, sections["corpora"][new]["files"]))
+    origins["folders"][new] = {real: moved(shown) for real, shown in origins["folders"][new].items()}
+    return origins
+
+
 def origins_of(
     project: Project,
     name: str,
@@ -67,7 +91,12 @@ def origins_of(
         own["init_from"] = _elsewhere(own["init_from"], revisions["init_from"])
     sections: dict[str, dict[str, Any]] = {"corpora": {}, "tokenizers": {}, "runs": {}}
     origins: Origins = {"configuration": sections, "manifests": {}, "folders": {}}
+    latest = {
+        c: manifest for each in (*inherited, {"manifests": manifests}) for c, manifest in each["manifests"].items()
+    }
     for earlier in inherited:
+        for corpus in [corpus for corpus, manifest in earlier["manifests"].items() if manifest != latest[corpus]]:
+            earlier = _renamed(earlier, corpus, f"{corpus}-{Path(earlier['manifests'][corpus]).stem[:6]}")
         for section, entries in earlier["configuration"].items():
             sections[section] |= entries
         origins |= {key: origins[key] | earlier[key] for key in ("manifests", "folders")}

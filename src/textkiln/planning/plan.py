@@ -8,7 +8,7 @@ from typing import Any
 from textkiln import store
 from textkiln.cluster.jobs import Job
 from textkiln.config.project import Project, start_of
-from textkiln.config.run import ResolvedRun
+from textkiln.config.run import ResolvedRun, launched_as
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
 from textkiln.planning.data import DataPlanner
@@ -24,6 +24,7 @@ REPLANNING_RULES = {
     *("gather_binarised", "index_in_place", "convert_checkpoint"),
     *("train_run", "await_job"),
 }
+_SCORED_BY = ("milestones", "checkpoint", "validation", "evaluation", "generation", "scoring")
 _REPORT_STAMP = store.STORE / "report.json"
 
 Target = tuple[str, str | None]
@@ -142,7 +143,7 @@ class Plan:
 
     def _run(self, name: str, stage: str) -> list[Job]:
         runs, jobs = self.runs, self.runs.links(name)
-        for step in runs.milestones(name):
+        for step in runs.milestones(runs.run(name)):
             jobs += runs.train(name, step) if stage == "train" else runs.export(name, step)
             jobs += runs.generate(name, step) if stage == "generate" else []
             jobs += runs.evaluate(name, step) if stage in ("evaluate", "report") else []
@@ -158,24 +159,31 @@ class Plan:
 
     def report_orders(self, is_complete: bool = True) -> dict[str, Any]:
         """Of the runs and corpora that are known by now."""
-        resolved = {name: self.resolved(name) for name in self.project.runs}
+        resolved = {name: self.resolved(name) or self._as_launched(name) for name in self.project.runs}
         corpora = {name: path for run in resolved.values() if run for name, path in run.manifests.items()}
-        for name in self._read_afresh(list(resolved), and_unused=True)[0]:
+        for name in self.project.corpora.keys() - corpora.keys():
             with suppress(Pending, UserError):
                 corpora[name] = str(self.data.corpus(name).path)
         orders = {
             "runs": [self._report_facts(run) for run in resolved.values() if run],
             "waiting": [name for name, run in resolved.items() if not run],
-            "corpora": corpora,
+            "corpora": {name: corpora[name] for name in self.project.corpora if name in corpora},
             "samples": self.project.report.samples,
         }
         key = digest([store.STAGE_VERSIONS["report"], orders]) if is_complete else "incomplete"
         return orders | {"stamp": str(_REPORT_STAMP), "key": key}
 
+    def _as_launched(self, name: str) -> ResolvedRun | None:
+        """A run whose raw files are gone, or not read yet, keeps its place in the report."""
+        if not (run := launched_as(name)) or not run.datasets.keys() <= self.project.corpora.keys():
+            return None
+        today = {key: getattr(self.project.runs[name], key) for key in _SCORED_BY}
+        return run.model_copy(update={"name": name, "settings": run.settings.model_copy(update=today)})
+
     def _report_facts(self, run: ResolvedRun) -> dict[str, Any]:
         facts = run.model_dump(include={"name", "folder", "steps", "fingerprint", "datasets", "manifests"})
-        facts["scores"] = [path for step in self.runs.milestones(run.name) for path in self.runs.scores(run.name, step)]
-        parent = self.resolver.resolve(run.name).parent
+        facts["scores"] = [path for step in self.runs.milestones(run) for path in self.runs.scores(run, step)]
+        parent = self.resolver.resolve(run.name).parent if self.resolved(run.name) else None
         if parent and not parent.whole_state:
             alike = {key: value for key, value in run.fingerprinted.items() if key not in ("init_from", "seed")}
             facts["start"] = {"run": parent.name, "step": parent.step, "family": digest(alike)}

@@ -64,9 +64,23 @@ class Resolver:
                     raise UserError(f"runs.{name}.pin_data: no run has trained in {store.RUNS / run.pin_data}.")
             else:
                 parent = self._parent_name(run) if run.continue_from else None
-                pinned = (launched_as(name) or (self.pinned(parent) if parent else None)) if run.pin_data else None
+                pinned = None
+                if run.pin_data:
+                    pinned = (
+                        launched_as(name) or self._launched_sibling(name) or (self.pinned(parent) if parent else None)
+                    )
+            if pinned and run.tokenizer not in (None, pinned.settings.tokenizer):
+                raise UserError(f"runs.{name}.pin_data keeps the tokenizer too, and that is not {run.tokenizer}.")
             self._pins[name] = pinned
         return self._pins[name]
+
+    def _launched_sibling(self, name: str) -> ResolvedRun | None:
+        """A value that is added to a pinned sweep gets the data of the others."""
+        sweeps, run = self.project.sweeps, self.project.runs[name]
+        siblings = (other for other in sweeps if name in sweeps and sweeps[other][0] == sweeps[name][0])
+        launched = filter(None, map(launched_as, siblings))
+        alike = (o for o in launched if o.datasets.keys() == run.data.keys() and o.settings.tokenizer == run.tokenizer)
+        return next(alike, None)
 
     def pinned_corpora(self, name: str) -> dict[str, Stored]:
         if not (pinned := self.pinned(name)):

@@ -33,11 +33,10 @@ class RunPlanner:
     def run(self, name: str) -> ResolvedRun:
         return self.resolver.resolve(name).run
 
-    def milestones(self, name: str) -> list[int]:
+    def milestones(self, run: ResolvedRun) -> list[int]:
         """The steps to export and score. Once a branch takes over from a diverged run, no more is asked of it."""
-        run = self.run(name)
         steps = sorted({*run.settings.milestones, run.steps})
-        branched = any(reference(other.continue_from or "")[0] == name for other in self.project.runs.values())
+        branched = any(reference(other.continue_from or "")[0] == run.name for other in self.project.runs.values())
         if branched and run.files.diverged.exists():
             return [step for step in steps if step <= run.files.newest_step()]
         return steps
@@ -52,7 +51,7 @@ class RunPlanner:
             with suppress(Pending, UserError):
                 run = self.run(name)
                 wanted = {step for parent, step in starts if parent == name and step and run.origin_step < step}
-                stops[run.fingerprint] |= {*self.milestones(name), *wanted}
+                stops[run.fingerprint] |= {*self.milestones(run), *wanted}
         return stops
 
     def _orders(self, run: ResolvedRun, resources: Resources) -> dict[str, Any]:
@@ -73,7 +72,7 @@ class RunPlanner:
         def is_in_use(fingerprint: str) -> bool:
             return any(other.fingerprint == fingerprint for other in map(self.resolved, self.project.runs) if other)
 
-        if notice := notice_of_change(run, run.name in self.project.supersede, is_in_use):
+        if notice := notice_of_change(run, self.project, is_in_use):
             self.ledger.tell(notice)
         if pinned := self.resolver.pinned(run.name):
             self.ledger.tell(f"{run.name} is pinned: it keeps {', '.join(pinned.manifests)} as they were.")
@@ -186,8 +185,12 @@ class RunPlanner:
         orders = {"run": run.model_dump(mode="json"), "step": step, "model": str(model)}
         return self.ledger.want("export_model", model, f"{name}@{step}", orders, needs, done=model.exists())
 
+    @remembered
+    def _digests(self, manifest: str) -> dict[str, str]:
+        return dict(read_record(Path(manifest))["digests"])
+
     def _key(self, run: ResolvedRun, step: int, stage: str, method: Any) -> str:
-        digests = [corpus.record["digests"] for corpus in self.resolver.corpora(run.name).values()]
+        digests = list(map(self._digests, run.manifests.values()))
         return digest([stage, store.STAGE_VERSIONS[stage], _model(run, step).name, digests, method])
 
     def _losses(self, run: ResolvedRun, step: int) -> Path:
@@ -210,8 +213,7 @@ class RunPlanner:
         paths = {"model": _model(run, step), "predictions": predictions, "scores": scores}
         return method | {"name": run.name} | {key: str(path) for key, path in paths.items()}
 
-    def scores(self, name: str, step: int) -> list[str]:
-        run = self.run(name)
+    def scores(self, run: ResolvedRun, step: int) -> list[str]:
         predictions = self._predictions(run, step)
         of_text = [self._scoring_orders(run, step, predictions)["scores"]] if predictions else []
         return [str(self._losses(run, step)), *of_text]

@@ -12,7 +12,7 @@ from textkiln.tables import Cell, Number, Table, markdown_text
 def write_data_card(
     name: str, manifest: str, about: dict[str, str], settings: dict[str, Any], card: str, links: dict[str, str]
 ) -> None:
-    """It names files without their folders, so that it can be published."""
+    """It names only as much of a path as tells files apart, so that it can be published."""
     corpus = read_record(Path(manifest))
     sections = [f"# {markdown_text(name)}\n"]
     sections += [f"**{key.title()}:** {markdown_text(text)}\n" for key, text in about.items()]
@@ -48,9 +48,11 @@ def _processing(corpus: dict[str, Any], settings: dict[str, Any]) -> Table:
 
 
 def _files(corpus: dict[str, Any]) -> Table:
+    paths = [Path(file["path"]).parts for file in corpus["files"]]
+    depth = next((n for n in range(1, 9) if len({path[-n:] for path in paths}) == len(set(paths))), 1)
     rows: list[dict[str, Cell]] = [
         {
-            "File": Path(file["path"]).name,
+            "File": "/".join(Path(file["path"]).parts[-depth:]),
             "Rows": Number(file.get("read", file.get("documents"))),
             "SHA-256": " ".join(file["sha256"]),
         }

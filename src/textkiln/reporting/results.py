@@ -36,7 +36,7 @@ class RunResults:
 
     @cached_property
     def launches(self) -> list[dict[str, Any]]:
-        return self.files.launches()
+        return self.files.launches(self.steps)
 
     @property
     def restarts(self) -> list[int]:
@@ -48,7 +48,8 @@ class RunResults:
 
     @property
     def divergence(self) -> str | None:
-        return read_record(self.files.diverged)["cause"] if self.files.diverged.exists() else None
+        short = self.files.diverged.exists() and self.files.newest_step() < self.steps
+        return read_record(self.files.diverged)["cause"] if short else None
 
     @property
     def state(self) -> str:
@@ -88,6 +89,12 @@ class RunResults:
     def final(self, metric: str) -> dict[str, Row]:
         """By subset."""
         return {row["subset"]: row for row in self.final_rows if metric in row["metrics"]}
+
+    def validation(self, metric: str) -> float | None:
+        """Of the same export as the final rows."""
+        place = (self.final_rows[0]["step"], "valid", "all")
+        rows = (row for row in self.rows if (row["step"], row["split"], row["subset"]) == place)
+        return next((row["metrics"][metric] for row in rows if metric in row["metrics"]), None)
 
     @property
     def headline(self) -> str | None:

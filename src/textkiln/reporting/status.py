@@ -3,7 +3,6 @@
 import json
 import statistics
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -37,38 +36,39 @@ def queue() -> list[slurm.SlurmJob]:
     return slurm.jobs_here() if slurm.answers() else []
 
 
-def _is_about(job: Job | None, names: Iterable[str]) -> bool:
-    return job is not None and any(job.is_about(name) for name in names)
-
-
-def status_of(
-    name: str, run: ResolvedRun | None, steps: int | None, inputs: list[str], jobs: list[slurm.SlurmJob]
-) -> Status:
-    """`run` is None while it cannot be resolved. `inputs` name its corpora and tokenizer, whose jobs it waits for."""
-    status, launched = Status(name, steps=run.steps if run else steps), 0.0
-    own = sorted((job for job in jobs if _is_about(job_of(job), [name, *inputs])), key=lambda job: (job.active, job.id))
-    status.slurm = f"{own[-1].state} {own[-1].id}" if own else ""
+def status_of(status: Status, run: ResolvedRun | None, to_do: list[Job], jobs: list[slurm.SlurmJob]) -> Status:
+    """`to_do` are the jobs that a controller would start for the run now. Only their like can hold it up."""
+    name, launched = status.name, 0.0
+    kinds = {(job.rule, job.subject) for job in to_do}
+    own = {
+        job: ours
+        for job in jobs
+        if (ours := job_of(job)) and (ours.rule, ours.subject) in {*kinds, ("train_run", name)}
+    }
+    newest = max(own, key=lambda job: (job.active, job.id), default=None)
+    status.slurm = f"{newest.state} {newest.id}" if newest else ""
     if run:
         _add_progress(status, run)
         launched = run.files.record.stat().st_mtime if run.files.record.exists() else 0.0
 
     if _is_training(name):
         status.state = "training"
-    elif own and own[-1].active and (job := job_of(own[-1])):
-        status.state = "queued" if own[-1].state == "PENDING" else job.rule.replace("_", " ")
-    elif run and run.files.diverged.exists():
-        status.state, status.cause, status.log = "diverged", run.files.explain_divergence(name), str(run.files.log)
-    elif failed := _last_failure([name, *inputs], launched):
+    elif newest and newest.active:
+        status.state = "queued" if newest.state == "PENDING" else own[newest].rule.replace("_", " ")
+    elif run and run.files.diverged.exists() and status.state != "trained":
+        status.state, status.log = "diverged", str(run.files.log)
+        status.cause = run.files.explain_divergence(name) if ("refuse", name) in kinds else status.cause
+    elif failed := _last_failure(kinds, launched):
         status.state, status.cause, status.log = "failed", failed.failure.read_text(encoding="utf-8"), str(failed.log)
-    elif own and own[-1].state != "COMPLETED" and status.state != "trained" and (job := job_of(own[-1])):
-        status.state, status.log = "failed", str(job.log)
-        status.cause = f"Slurm ended job {own[-1].id} as {own[-1].state}."
+    elif newest and newest.state != "COMPLETED" and (own[newest].rule, own[newest].subject) in kinds:
+        status.state, status.log = "failed", str(own[newest].log)
+        status.cause = f"Slurm ended job {newest.id} as {newest.state}."
     return status
 
 
 def _add_progress(status: Status, run: ResolvedRun) -> None:
     lines = [line for line in run.files.metric_lines() if line["step"] <= run.steps]
-    status.restarts = max(0, len(run.files.launches()) - 1)
+    status.steps, status.restarts = run.steps, max(0, len(run.files.launches(run.steps)) - 1)
     if run.files.newest_step() >= run.steps:
         status.state = "trained"
     elif run.files.record.exists():
@@ -86,7 +86,7 @@ def _is_training(name: str) -> bool:
         with suppress(FileNotFoundError):
             beat = json.loads(path.read_bytes())
             if (
-                Job.of(path.parent).is_about(name)
+                Job.of(path.parent).subject == name
                 and not beat["ending"]
                 and time.time() - beat["time"] < _ALIVE_SECONDS
             ):
@@ -94,16 +94,12 @@ def _is_training(name: str) -> bool:
     return False
 
 
-def _last_failure(names: list[str], launched: float) -> Job | None:
-    """Unless something has been done since: the same work tried again, or the run trained on."""
-    failures = [job for job in map(Job.of, store.JOBS.glob("*/*.failure")) if _is_about(job, names)]
-    if not failures:
+def _last_failure(kinds: set[tuple[str, str]], launched: float) -> Job | None:
+    """Unless the same work has been begun again since, or the run has trained on."""
+    failures = [job for job in map(Job.of, store.JOBS.glob("*/*.failure")) if (job.rule, job.subject) in kinds]
+    if not (job := max(failures, key=lambda job: job.failure.stat().st_mtime, default=None)):
         return None
-    job = max(failures, key=lambda job: job.failure.stat().st_mtime)
     when = job.failure.stat().st_mtime
-    later_logs = (Job.of(log) for log in store.RESULTS.glob("logs/*/*.log") if log.stat().st_mtime > when)
-    retried = any(
-        other.stamp != job.stamp and _is_about(other, names) and job.rule in (other.rule, "refuse")
-        for other in later_logs
-    )
+    later = (Job.of(log) for log in job.log.parent.glob("*.log") if log.stat().st_mtime > when)
+    retried = any(other.stamp != job.stamp and other.subject == job.subject for other in later)
     return None if retried or launched > when else job

@@ -38,7 +38,7 @@ def overview(runs: list[RunResults]) -> Table:
                 "Training loss": _number(last.get("loss"), ".3f"),
                 "Validation loss": _number(validated.get("valid_loss"), ".3f"),
                 "Restarts": Number(len(run.restarts)),
-                "GPU-hours": Number(run.files.gpu_hours(), ",.1f"),
+                "GPU-hours": Number(run.files.gpu_hours(run.steps), ",.1f"),
             }
         )
     hours = sum(folder.gpu_hours() for folder in {run.files for run in runs})

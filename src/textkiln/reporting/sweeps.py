@@ -11,6 +11,7 @@ from textkiln.reporting.results import Row, RunResults, digits
 from textkiln.tables import Cell, Number, Table
 
 _RESAMPLES = 2000
+_CHANGE_THE_LOSS = ("tokenizer", "init_from", "objective", "data", "max_length")
 _SHOWN = ("loss", "rouge1", "rouge2", "rougel", "bleu", "chrf", "meteor", "lese1", "accuracy", "f1")
 
 
@@ -56,7 +57,10 @@ def sweep_table(name: str, runs: list[RunResults]) -> Table:
     table = Table(f"sweep-{name}", f"Sweep {name}", [])
     lead = next((run.headline for run in finished if run.headline in metrics), None)
     means = {key: _over_seeds(scored(key, lead), lead).value for key in groups if lead and scored(key, lead)}
-    best = (min if lead == "loss" else max)(means, key=means.__getitem__, default=None)
+    validated = {key: [run.validation(lead) for run in groups[key] if run in finished] for key in means if lead}
+    on_valid = all(None not in values for values in validated.values())
+    chosen_by = {key: float(np.array(values).mean()) for key, values in validated.items()} if on_valid else means
+    best = (min if lead == "loss" else max)(chosen_by, key=chosen_by.__getitem__, default=None)
     for key, members in groups.items():
         row: dict[str, Cell] = {**dict(key), "runs": f"{sum(run in finished for run in members)} of {len(members)}"}
         if key in means and lead and best is not None:
@@ -71,7 +75,12 @@ def sweep_table(name: str, runs: list[RunResults]) -> Table:
         table.notes.append(f"Finished runs on the {splits} split: the mean over seeds ± their standard deviation.")
     if len(means) > 1:
         table.notes.append(
+            f"The best is chosen {'by validation scores' if on_valid else 'by these scores, which flatters it'}. "
             "In brackets: a 95% paired bootstrap interval, for runs that were scored on the same examples. It covers "
-            "the choice of examples, not that of seeds, and not that the best was picked afterwards."
+            "the choice of examples, and not that of seeds."
         )
+    if "loss" in metrics and (
+        unlike := [key for key in _CHANGE_THE_LOSS if any(k.startswith(key) for k in runs[0].swept)]
+    ):
+        table.notes.append(f"Losses may not be comparable here, as the runs differ in {', '.join(unlike)}.")
     return table

@@ -81,7 +81,9 @@ class Passes:
                 self._graphs[shape] = _Graph(graph, inputs, terms)
         return self._graphs.get(shape)
 
-    def release_memory(self) -> None:
-        """Graphs hold memory of their own. Once that has run short, there are no more of them."""
-        self.may_replay = self.may_replay and not self._seen
+    def stop_replaying(self) -> bool:
+        """Graphs hold memory of their own. Says whether that frees any."""
+        had_graphs = self.may_replay and any(times > 1 for times in self._seen.values())
+        self.may_replay = False
         self._graphs.clear()
+        return had_graphs

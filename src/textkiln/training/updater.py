@@ -67,10 +67,10 @@ class Updater:
                 sums = self._run_passes(step, update, counts, most_batches)
                 break
             except torch.OutOfMemoryError:
-                room.shrink(update["examples"])
+                if not self.passes.stop_replaying():
+                    room.shrink(update["examples"])
                 if self.placed.sharded:  # the other ranks wait within this pass, so all must be launched again
                     raise
-            self.passes.release_memory()
         self._world.pulse.at(Phase.REDUCING_GRADIENTS)
         gradients = self.placed.reduce_gradients()
         if self._scales_loss:

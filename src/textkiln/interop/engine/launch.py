@@ -3,7 +3,7 @@
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from textkiln.training import checkpoints
 from textkiln.training.journal import trim_metrics
 from textkiln.training.record import LaunchRecord
 
-_SECONDS_BETWEEN_PRUNING = 10
+_SECONDS_BETWEEN_CHORES = 10
 # As in the original script: 8 examples of 1,024 tokens.
 _TOKENS_PER_PASS = 8192
 
@@ -64,15 +64,15 @@ def lay_out_data(run: ResolvedRun, data_bin: Path, place: Path) -> tuple[str, di
 
 
 @contextmanager
-def _pruning(folder: RunFolder, keep_last: int) -> Iterator[None]:
+def _now_and_then(action: Callable[[], None]) -> Iterator[None]:
     over = threading.Event()
 
-    def prune() -> None:
-        while not over.wait(_SECONDS_BETWEEN_PRUNING):
-            checkpoints.prune(folder, keep_last)
-        checkpoints.prune(folder, keep_last)
+    def repeat() -> None:
+        while not over.wait(_SECONDS_BETWEEN_CHORES):
+            action()
+        action()
 
-    (thread := threading.Thread(target=prune, daemon=True)).start()
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
     try:
         yield
     finally:
@@ -140,14 +140,16 @@ def start_fairseq(job: Job, orders: dict[str, Any], launcher: Launcher) -> Endin
 
     unknown = {"ranks": 0, "device": "cpu", "hardware": "unknown", "precision": "unknown", "parameters": 0}
     record = LaunchRecord(run, from_step=rank_orders["progress"]["step"], engine="fairseq", **unknown)
-    with _pruning(folder, run.settings.checkpoint.keep_last):
+    facts = Path(rank_orders["facts"])
+
+    def chores() -> None:
+        """The record must not wait for the end, which a killed job never reaches: its GPU-hours protect the run."""
+        checkpoints.prune(folder, run.settings.checkpoint.keep_last)
+        record.update(**read_record(facts) if facts.exists() else {}, to_step=folder.newest_step())
+
+    with _now_and_then(chores):
         ending = launcher.run_program(
             ["textkiln.interop.engine.rank", str(place / "orders.json")], folder.log, orders["until"]
         )
-    facts = Path(rank_orders["facts"])
-    record.update(
-        **read_record(facts) if facts.exists() else {},
-        ending="diverged" if folder.diverged.exists() else ending.kind,
-        to_step=folder.newest_step(),
-    )
+    record.update(ending="diverged" if folder.diverged.exists() else ending.kind)
     return ending
