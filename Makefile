@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-all lint install fairseq
+.PHONY: run test test-slow test-all lint reference install fairseq
 
 run: install
 	$(BIN)/snakemake --cores all
@@ -23,8 +23,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/snakefmt --check Snakefile rules
 	$(BIN)/snakemake --lint
+
+reference: install
+	$(BIN)/python tools/write_reference.py
 
 install: .venv/installed
 

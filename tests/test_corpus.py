@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -67,6 +68,50 @@ def test_every_way_of_saving_gives_the_same_parts(name):
     record = read(name)
     assert record["parts"] == read("clean.jsonl")["parts"]
     assert ["".join(document) for document in documents(record)] == TEXTS
+
+
+def test_an_excel_sheet_gives_the_same_parts_as_a_clean_table():
+    rows = [[text, number % 2, 0.5 + number] for number, text in enumerate([*TEXTS, "NA", "null", "007", 12])]
+    Path("a.csv").write_text(as_table([["text", "etikett å", "w"], *rows]))
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the export"])
+    for name in ("Reviews", "Old"):
+        sheet = book.create_sheet(name)
+        for row in [
+            ["Reviews, 2026"],
+            [],
+            [None, " TEXT", "Etikett a\u030a ", "w"],
+            [],
+            *([None, *row] for row in rows),
+        ]:
+            sheet.append(row)
+    sheet["F6"] = "a remark beside the table"
+    book.save("a.xlsx")
+    columns = {"text": "text", "label": "etikett å", "weight": "w"}
+    with pytest.raises(UserError, match="sheets Reviews, Old all have these columns"):
+        read("a.xlsx", columns=columns)
+    assert read("a.xlsx", columns=columns, sheet="Old")["parts"] == read("a.csv", columns=columns)["parts"]
+    assert documents(read("a.xlsx", sheet="Reviews"))[-4:] == [["NA"], ["null"], ["007"], ["12"]]
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst", "bz2", "xz"])
+def test_a_truncated_archive_is_named_or_counted(suffix):
+    with xopen(name := f"a.txt.{suffix}", "wt", threads=0, compresslevel=1) as file:
+        file.writelines(f"{text} {number}\n" for number in range(2) for text in paragraphs())
+    Path(name).write_bytes(Path(name).read_bytes()[:-200])
+    with pytest.raises(UserError, match=rf"{name}, line \d+: .*cut short.*on_error: skip"):
+        read(name)
+    record = read(name, on_error="skip")
+    assert record["dropped"] == {"bad row": 1} and len(documents(record)) == record["read"] - 1 > 100
+
+
+def test_several_readers_of_one_file_give_the_manifest_of_one(lab, monkeypatch):
+    lab.config["corpora"]["prose"] |= {"files": "data/a.jsonl", "shard_size": 1500}
+    assert lab.make("corpus").count("read_files") > 3
+    shared_out = Path("results/corpora/prose.json").read_text()
+    monkeypatch.setattr("textkiln.planning.data._MOST_READERS", 1)
+    assert lab.make("corpus").count("read_files") == 1
+    assert Path("results/corpora/prose.json").read_text() == shared_out
 
 
 def test_plain_text_has_a_document_on_each_line_or_between_blank_lines():
@@ -132,7 +177,10 @@ def test_labels_and_weights_are_read_as_spreadsheets_write_them():
         ("a.csv", b"id,text\n1,a\n2,b, and c\n", "line 3: 3 fields where the header has 2"),
         ("a.tsv", b'text\tid\n"Hi" he said\t1\n', "line 2: .*quoting: false"),
         ("a.txt", "Sjön".encode("cp1252"), "a.txt is not utf-8 text.*`encoding`"),
-        ("a.txt.gz", bytes.fromhex("1f8b08000000000000034b"), "a.txt.gz cannot be read.*cut short"),
+        ("a.txt.gz", bytes.fromhex("1f8b08000000000000034b"), "a.txt.gz, line 1: .*cut short"),
+        ("a.txt", "Sjon".encode("utf-16-le"), "a.txt is not utf-8 text.*`encoding`"),
+        ("a.xlsx", b"text\na\n", "cannot be read as an Excel workbook"),
+        ("a.csv", b"id,text\n1,a\nid,text\n", "line 3: the header again"),
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
         ("a.dat", b"a", "Set corpora.c.format"),
     ],

@@ -8,11 +8,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from textkiln.cli import check, clean, convert, preview, report, status, translate
+from textkiln.cli import check, clean, convert, init, preview, report, status, translate
 from textkiln.cluster.jobs import start_logging
 from textkiln.errors import UserError
 
-_SUBCOMMANDS = (check, preview, status, report, clean, convert, translate)
+_SUBCOMMANDS = (init, check, preview, status, report, clean, convert, translate)
 
 
 def main(words: Sequence[str] | None = None) -> None:

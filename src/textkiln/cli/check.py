@@ -1,7 +1,6 @@
 """Check the configuration, files, models and Slurm requests, and estimate what each run will take."""
 
 import argparse
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -44,7 +43,6 @@ def run(arguments: argparse.Namespace) -> None:
     from textkiln.planning import estimates
     from textkiln.planning.changes import unread_changes
 
-    logging.getLogger("textkiln.tokenization").setLevel(logging.WARNING)
     estimator, problems, hours = estimates.Estimator(plan), [], 0.0
     for name in names:
         settings = plan.project.runs[name]

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 from dataclasses import asdict
 
 from textkiln.cli.options import add_configfile, load_plan
@@ -23,8 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
     from textkiln.config.run import launched_as
     from textkiln.reporting.status import Status, queue, status_of
 
-    logging.getLogger("textkiln.planning").setLevel(logging.WARNING)
     plan, jobs, statuses, changed = load_plan(arguments), queue(), [], []
+    plan.ledger.is_quiet = True
     for name, settings in plan.project.runs.items():
         launched, resolved, status = launched_as(name), plan.resolved(name), Status(name, steps=settings.steps)
         if launched and resolved and launched.fingerprint != resolved.fingerprint:

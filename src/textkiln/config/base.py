@@ -40,7 +40,7 @@ def _size(bare_unit: int) -> BeforeValidator:
         unit = 1024 ** ("KMGT".index(match[2]) + 1) if match[2] else bare_unit
         return math.ceil(float(match[1]) * unit / bare_unit)
 
-    return BeforeValidator(parse)
+    return BeforeValidator(parse, json_schema_input_type=int | str)
 
 
 def slurm_seconds(text: str) -> int | None:
@@ -72,6 +72,10 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
+def one_or_more(kind: Any) -> BeforeValidator:
+    return BeforeValidator(as_list, json_schema_input_type=kind | list[kind])
+
+
 Count = Annotated[int, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -79,6 +83,6 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Bytes = Annotated[Count, _size(1)]
 Megabytes = Annotated[Count, _size(1024**2)]
-Minutes = Annotated[Positive, BeforeValidator(_minutes)]
+Minutes = Annotated[Positive, BeforeValidator(_minutes, json_schema_input_type=float | str)]
 Name = Annotated[str, AfterValidator(_name)]
-Strings = Annotated[list[str], BeforeValidator(as_list)]
+Strings = Annotated[list[str], one_or_more(str)]

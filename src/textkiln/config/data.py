@@ -22,10 +22,15 @@ class Columns(Settings):
     """The column that holds each role."""
 
     text: str | None = None
+    """Running text."""
     source: str | None = None
+    """What a model reads, in a pair."""
     target: str | None = None
+    """What it writes."""
     label: str | None = None
+    """A class: a number or a word. `1` and `1.0` are the same."""
     weight: str | None = None
+    """A factor for the row's loss."""
 
     @model_validator(mode="after")
     def _has_text(self) -> Self:
@@ -41,7 +46,9 @@ class Split(Settings):
     """The shares of documents that are held out, chosen by a hash of their content."""
 
     valid: Share = 0.05
+    """For validation."""
     test: Share = 0.05
+    """For the final scores."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -54,35 +61,49 @@ class About(Settings):
     """Free text for the data card. It affects no result."""
 
     description: str | None = None
+    """What the text is."""
     origin: str | None = None
+    """Where it comes from."""
     license: str | None = None
+    """On what terms."""
     credit: str | None = None
+    """Who made it."""
 
 
 class Corpus(Settings):
     files: Strings = Field(min_length=1)
-    """Paths or globs. `{source}` and `{split}` in them name each file's source (its language) and split."""
-    format: Literal["jsonl", "csv", "tsv", "parquet", "lines", "sentences", "aligned"] | None = None
-    """By default, taken from each file's extension. With fairseq or megatron, the corpus is a `Binarised`."""
+    """A path, a glob or a list. `{source}` in it names a file's source, such as its language. `{split}` is `train`,
+    `valid` (or `val`, `dev`, `validation`) or `test`; a source may lack some."""
+    format: Literal["jsonl", "csv", "tsv", "xlsx", "parquet", "lines", "sentences", "aligned"] | None = None
+    """By default, from each file's extension."""
     encoding: str = "utf-8"
+    """Of text files. A byte-order mark is fine."""
     quoting: bool = True
-    """Whether double quotes enclose fields in CSV and TSV files."""
+    """Set it to false for a CSV or TSV file in which quotes are ordinary text."""
+    sheet: str | None = None
+    """Of a workbook in which several have the columns."""
     language: str | None = None
-    """An ISO 639 code, for sentence splitting. By default a file's `{source}`, or else English."""
+    """An ISO 639 code, for splitting sentences and for stemming in scores. By default a file's `{source}`, or
+    English."""
     columns: Columns = Columns(text="text")
+    """The column for each role; by default `{text: text}`. Case and spaces around a name do not matter."""
     weights: str | None = None
-    """A .npy file with a weight for each row of the corpus's one file."""
+    """A .npy file with a number for each row of the corpus's one file, or several, of which the largest counts."""
     lowercase: bool = False
+    """Lower-case all text, for models whose tokenizer does not."""
     min_characters: Whole = 0
+    """Documents whose source, or else text, is shorter are dropped and counted."""
     max_characters: Count | None = None
-    """Documents whose source, or else text, is outside these lengths are dropped and counted."""
+    """So are those that are longer."""
     deduplicate: Literal["exact", "near"] | None = None
     """Across all files. `near` also drops training documents that share most of their wording with another."""
     split: Split | None = None
-    """Applies to files that name no split. If given, it also applies to those that name `train`."""
+    """Shares of documents to hold out. If files name their split, it applies only if given, to the `train` files."""
     shard_size: Bytes = 256 * 1024**2
-    """Bytes of text after which a file's next shard begins."""
+    """Text per shard, and the least work that gets a job of its own. Other cuts give another order of examples, and so
+    new runs."""
     on_error: Literal["stop", "skip"] = "stop"
+    """With `skip`, bad rows are logged and counted. The lost end of a truncated archive counts as one."""
     max_errors: Whole = 1000
     """Bad rows per file that `on_error: skip` tolerates."""
     about: About = About()
@@ -120,33 +141,43 @@ class Corpus(Settings):
 
 class TrainedTokenizer(Settings):
     kind: Literal["unigram", "bpe", "byte-bpe", "wordpiece"]
+    """The first two are trained by SentencePiece."""
     corpora: Strings = Field(min_length=1)
+    """It learns from their training splits."""
     vocab_size: Count
-    """Special tokens included."""
+    """With five special tokens."""
     lowercase: bool = False
+    """Make all text lower case."""
     strip_accents: bool = False
+    """Remove accents."""
     normalization: Literal["nfkc", "nmt-nfkc", "none"] = "nfkc"
-    """Both kinds of NFKC also turn each run of white space into one space."""
+    """`nfkc` also turns each run of white space into one space; `nmt-nfkc` also removes control characters; `none`
+    keeps line breaks."""
     split_digits: bool = False
+    """Make each digit a token."""
     character_coverage: float = Field(1.0, ge=0.98, le=1)
-    """For unigram and bpe: the share of the text's characters that get a token."""
+    """For unigram and bpe: the share of the text's characters that get a token. Lower it for scripts with very many."""
     sample_size: Bytes = 100 * 1024**2
+    """Of the text that it is trained on. Memory grows with it."""
     sample_temperature: Share = 0.5
     """Each source's part of the sample goes by its size to this power."""
     seed: Whole = 0
+    """For the sample."""
     frozen: bool = False
-    """Train once, and keep the result when the corpora change."""
+    """Keep the tokenizer when its corpora change. Otherwise new training text gives a new one."""
 
 
 class PretrainedTokenizer(Settings):
     pretrained: str
-    """A Hub name, a Transformers folder, a `tokenizer.json`, a SentencePiece `.model` or a WordPiece `vocab.txt`."""
+    """A Hub name or `NAME@COMMIT`, a folder, a `tokenizer.json`, a SentencePiece `.model` or a `vocab.txt`."""
     dictionary: str | None = None
     """A fairseq `dict.txt` whose ids the tokens take. If it is also `pretrained`, the result cannot cut text."""
     lowercase: bool = False
-    """This and the next two are for a `vocab.txt`, which does not record them."""
+    """For a `vocab.txt`, which does not record it."""
     strip_accents: bool = False
+    """Likewise."""
     split_digits: bool = False
+    """Likewise."""
 
     @model_validator(mode="after")
     def _bare_vocabulary_only(self) -> Self:

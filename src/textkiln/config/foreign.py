@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, WithJsonSchema, model_validator
 
 from textkiln.config.base import Positive, Settings, as_list
 from textkiln.config.data import About, Split
@@ -33,15 +33,20 @@ class Binarised(Settings):
     language: ClassVar[None] = None
 
     format: Literal["fairseq", "megatron"]
-    files: dict[str, Positive | None] = Field(min_length=1)
-    """Folders for fairseq; prefixes for Megatron, perhaps with weights. Each may be a glob."""
+    """Whose files they are."""
+    files: Annotated[dict[str, Positive | None], WithJsonSchema({"type": ["string", "array", "object"]})] = Field(
+        min_length=1
+    )
+    """For fairseq, folders: a glob, a list, or text with colons. For Megatron, prefixes: a glob, a list, or text with
+    spaces; with weights, `2 a 1 b` or `{a: 2, b: 1}`."""
     tokenizer: str | None = None
     """For fairseq: the SentencePiece model or tokenizer.json that cut the text."""
     vocab: str | None = None
     """For Megatron: its vocab.txt, or anything else that a tokenizer's `pretrained` takes."""
     lowercase: bool = False
-    """This and the next are for a vocab.txt. As in Megatron, lower-casing also strips accents."""
+    """For a vocab.txt. As in Megatron, it also strips accents."""
     split_digits: bool = False
+    """For a vocab.txt: each digit was a word of its own."""
     split: Split | None = None
     """For Megatron: the shares of documents that are held out at the end of each file."""
     about: About = About()

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from textkiln.config.base import Count, Positive, Settings, Whole, as_list
+from textkiln.config.base import Count, Positive, Settings, Whole, one_or_more
 
+HeldOut = Literal["valid", "test"]
 Metric = Literal["rouge", "bleu", "chrf", "meteor", "lese"]
 
 
@@ -13,19 +14,26 @@ class Generation(Settings):
     """Greedy, unless `beams` or `sample` is set."""
 
     beams: Count = 1
+    """Setting it turns a recipe's sampling off; 1 is greedy."""
     length_penalty: float = 1.0
     """A beam's score is its log-probability over its length to this power."""
     sample: bool = False
+    """Each source has its own random numbers, whatever its batch or rank."""
     temperature: Positive = 1.0
+    """For sampling."""
     top_k: Whole = 0
+    """For sampling; 0 is off."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """For sampling."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """For sampling."""
     no_repeat_ngram: Whole = 0
+    """Counts only what is written, not the prompt; 0 is off."""
     max_length: Count | None = None
     """Tokens to write at most. By default, as many as a target may have."""
     examples: Count | None = None
     """Distinct sources per corpus. By default all."""
-    splits: Annotated[list[Literal["valid", "test"]], BeforeValidator(as_list)] | None = None
+    splits: Annotated[list[HeldOut], one_or_more(HeldOut)] | None = None
     """By default the test split or, if there is none, the validation split."""
 
     @model_validator(mode="after")
@@ -36,9 +44,11 @@ class Generation(Settings):
 
 
 class Scoring(Settings):
-    metrics: Annotated[list[Metric], BeforeValidator(as_list)] = ["rouge"]
+    metrics: Annotated[list[Metric], one_or_more(Metric)] = ["rouge"]
+    """Scores of generated text."""
     stem: bool = True
     """For ROUGE and METEOR, in the languages that have a stemmer."""
     lowercase: bool = False
     """For BLEU, chrF and LESE. ROUGE and METEOR always ignore case."""
     bootstrap_samples: Count = 1000
+    """For the 95% intervals."""

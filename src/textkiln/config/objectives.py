@@ -30,9 +30,11 @@ class Denoising(ObjectiveSettings):
     mask_share: Share = 0.3
     """The lengths of all spans add up to this share of the units. Spans overlap, so somewhat less is hidden."""
     mask_unit: Literal["subword", "word"] = "subword"
+    """What spans are made of."""
     mean_span_length: Positive = 3.0
     """Of the Poisson distribution. A span of length 0 inserts a mask."""
     masks_per_span: Literal["one", "none", "each-token"] = "one"
+    """What takes the place of a span."""
     random_token_share: Share = 0.0
     """The share of masks that are a random token instead."""
     insert_share: Share = 0.0
@@ -54,13 +56,15 @@ class MaskedLM(ObjectiveSettings):
 
     kind: Literal["masked-lm"]
     mask_share: Share = 0.15
+    """Of the tokens, those to predict."""
     longest_span: Count = 3
-    """In whole words."""
+    """In whole words. A span of n words is 1/n times as likely as one of 1."""
     mask_token_share: Share = 0.8
+    """Of the chosen tokens, those that become a mask."""
     random_token_share: Share = 0.1
-    """Of the chosen tokens. Those that become neither a mask nor a random token stay as they are."""
+    """Those that become a random token. The others stay as they are."""
     sentence_order: bool | None = None
-    """By default on, if the model has a head for it."""
+    """By default on, if the model has a head for it. RoBERTa has none."""
     short_share: Share = 0.1
     """The share of examples whose length is drawn uniformly."""
 
@@ -101,6 +105,7 @@ class NoisyClassification(_Labelled):
 
     kind: Literal["noisy-classification"]
     noise: Literal["absorbing_state", "uniform"]
+    """Whether a corrupted token becomes a mask or a random token."""
     time_steps: Whole = 0
     """The number of discrete times. 0 is continuous time."""
     time_conditioning: bool = False
@@ -114,11 +119,13 @@ class TextToText(WeightedRows):
 
     kind: Literal["text-to-text"]
     source_length: Annotated[int, Field(ge=4)] | None = None
+    """With special tokens. By default `max_length`; a smaller `max_length` lowers the recipe's."""
     target_length: Annotated[int, Field(ge=4)] | None = None
-    """With special tokens. By default, `max_length`."""
+    """Likewise. The report counts what is cut."""
     label_smoothing: Share = 0.0
+    """As in PyTorch's cross-entropy."""
     tie_encoder_decoder: bool = True
-    """When an encoder such as BERT starts both halves: whether they share its weights."""
+    """When an encoder such as BERT starts both halves: whether they share its weights. The export holds two copies."""
 
     def roles(self, available: set[str]) -> tuple[str, ...]:
         return ("source", "target") if available & {"source", "target"} else ("text",)

@@ -11,17 +11,22 @@ class Performance(Settings):
     """How an update is computed. Only speed, memory, rounding and dropout draws depend on these."""
 
     micro_batch_size: Count | None = None
-    """Full-length examples per forward pass on one rank; more if they are shorter. By default, estimated."""
+    """Full-length examples per pass on one rank; more if they are shorter. By default, from the card's memory."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 where the hardware has it; else fp16 with loss scaling on a GPU, and fp32 on a CPU. Master weights
+    and gradients are always fp32."""
     compile: bool | None = None
-    """By default on a GPU only."""
+    """Compile each layer, the loss and Adafactor. By default on a GPU only."""
     cuda_graphs: bool = True
     """Replay passes that are too small to keep a GPU busy."""
     shard_weights: bool = False
+    """Divide weights, gradients and optimizer state among the ranks, to save memory."""
     activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
     loader_workers: Whole | None = None
     """Per rank. By default two on a GPU and one on a CPU."""
     device: Literal["auto", "cpu"] = "auto"
+    """`cpu` ignores GPUs."""
     peak_tflops: Positive | None = None
     """Of one rank's hardware, for `mfu`. By default, that of a known card."""
     profile_steps: tuple[Count, Count] | None = None

@@ -28,13 +28,13 @@ class Report(Settings):
     """Whether it shows held-out text and the models' outputs."""
 
 
-class _Sections(Settings):
+class Sections(Settings):
     corpora: dict[Name, dict[str, Any]]
     tokenizers: dict[Name, dict[str, Any]] = {}
     runs: dict[Name, dict[str, Any]] = {}
     report: Report = Report()
     supersede: Strings = []
-    """For `--config`: the protected runs or sweeps that may start anew."""
+    """For `snakemake --config`: the protected runs or sweeps that may start anew."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def load_project(paths: Sequence[Path], overrides: Mapping[str, Any] | None = No
     for path in paths:
         values = merge(values, read_yaml(path))
     source = Source(paths)
-    sections = source.validate(_Sections, merge(values, overrides or {}))
+    sections = source.validate(Sections, merge(values, overrides or {}))
 
     corpora: dict[str, Corpus | Binarised] = {}
     for name, block in sections.corpora.items():
@@ -129,7 +129,7 @@ def _overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 class _RunLoader:
-    def __init__(self, source: Source, sections: _Sections, corpora: dict[str, Corpus | Binarised]) -> None:
+    def __init__(self, source: Source, sections: Sections, corpora: dict[str, Corpus | Binarised]) -> None:
         self.source, self.sections, self.corpora = source, sections, corpora
         self.written: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self.merged: dict[str, dict[str, Any]] = {}

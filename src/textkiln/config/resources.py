@@ -13,48 +13,61 @@ def _words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
 
-Words = Annotated[list[str], BeforeValidator(_words)]
+Words = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=str | list[str])]
 
 
 class Placement(Settings):
     """Where on the cluster any job goes."""
 
     partition: str | None = None
+    """As for sbatch."""
     account: str | None = None
+    """As for sbatch."""
     qos: str | None = None
+    """As for sbatch."""
     constraint: str | None = None
+    """As for sbatch."""
     mail_user: str | None = None
+    """As for sbatch."""
     mail_type: str | None = None
     """As for sbatch. With only `mail_user`, it is END,FAIL."""
     sbatch_flags: Words = []
+    """Any others, such as `--exclusive`."""
 
 
 class Resources(Placement):
     """The allocation of a job that runs the model, and the environment of its ranks."""
 
     nodes: Count = 1
+    """Outside Slurm there is one."""
     gpus_per_node: Whole | None = None
-    """By default none if `ranks_per_node` is set; otherwise one on Slurm, and all there are elsewhere."""
+    """Each gets one rank. By default none if `ranks_per_node` is set; otherwise one on Slurm, and all elsewhere."""
     gpu_type: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")] | None = None
+    """As in `--gres=gpu:TYPE:N`."""
     ranks_per_node: Count | None = None
-    """By default one for each GPU, or one in all."""
+    """Alone, or with `gpus_per_node: 0`, it makes a CPU job, which goes to the site's `cpu` partition."""
     cpus_per_node: Count | None = None
     """By default two for each rank."""
     memory: Megabytes | None = None
     """Per node. By default 16G for each rank."""
     runtime: Minutes = 240
-    """The time limit of one allocation, not of the run."""
+    """The time limit of one allocation, not of the run: minutes, or like `5h`, `3d` or `7-00:00:00`."""
     stop_margin: Minutes | None = None
-    """How long before the limit training stops to save. By default 5 minutes, or a quarter of the time if less."""
+    """How long before the limit training stops to save. By default 5 minutes, or a quarter of the time if less. The
+    time of a step and of the last save is added."""
     stall_timeout: Minutes = 30
-    """The job is ended when a rank has shown no progress for this long."""
+    """The job is ended when a rank has shown no progress for this long. It must exceed start-up, compiling and a
+    save."""
     requeue: bool = True
+    """Set it to false where requeueing is forbidden."""
     append_logs: bool = True
+    """Keep Slurm's log across requeues."""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+    """Variables for the ranks."""
     setup: Strings = []
     """Shell lines that run on each node, in a login shell, before its ranks start."""
     image: str | None = None
-    """An Apptainer image in which the ranks run."""
+    """An Apptainer image in which the ranks run. Its Python needs textkiln."""
     prefix: Words = []
     """A command in front of each node's launcher, for other kinds of container."""
     python: str | None = None
@@ -94,7 +107,9 @@ class Site(Placement):
     """The user's `site.yaml`: settings for all jobs, and beneath them for CPU and GPU jobs."""
 
     cpu: Placement = Placement()
+    """For data, export and scoring."""
     gpu: Resources = Resources()
+    """For training, evaluation and generation."""
 
     def placement(self) -> Placement:
         return Placement(**self.model_dump(exclude={"cpu", "gpu"}) | self.cpu.model_dump(exclude_unset=True))

@@ -7,7 +7,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, StrictBool, ValidationInfo, model_validator
 
 from textkiln import store
-from textkiln.config.base import Count, Minutes, NonNegative, Positive, Settings, Share, Strings, Whole, as_list
+from textkiln.config.base import (
+    Count,
+    Minutes,
+    NonNegative,
+    Positive,
+    Settings,
+    Share,
+    Strings,
+    Whole,
+    as_list,
+    one_or_more,
+)
 from textkiln.config.generation import Generation, Scoring
 from textkiln.config.objectives import AnyObjective
 from textkiln.config.performance import Performance
@@ -24,16 +35,21 @@ class Model(Settings):
     """With `init_from`, the sizes are those of the model that is loaded, and only `dropout` applies."""
 
     architecture: str | None = None
+    """For training from scratch: `bart`, `megatron-bert`, `diffusion-transformer`, `mt5` or `gpt2`."""
     layers: Count = 6
+    """Of the encoder, if there are two halves."""
     decoder_layers: Count | None = None
     """By default as many as `layers`."""
     width: Count = 768
+    """Of the hidden states."""
     heads: Count = 12
+    """Of attention."""
     feed_forward: Count | None = None
     """By default four times the width."""
     positions: Count = 1
     """Rows of the position table, if it is to have more than `max_length`."""
     dropout: Share | None = None
+    """It sets every kind."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -46,13 +62,17 @@ class Model(Settings):
 
 class Optimizer(Settings):
     kind: Literal["adamw", "adafactor"] = "adamw"
+    """Adafactor is as T5 has it: no momentum, and no scaling by parameter size."""
     lr: Positive
     """The peak rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """For AdamW."""
     eps: Positive = 1e-8
+    """For AdamW."""
     eps_before_bias_correction: bool = False
     """Add eps where fairseq's Adam does, and not where PyTorch's does."""
     weight_decay: NonNegative = 0.0
+    """Decoupled."""
     no_decay: Strings = []
     """Parameters whose name holds one of these are not decayed."""
     clip_norm: NonNegative = 0.0
@@ -61,11 +81,15 @@ class Optimizer(Settings):
 
 class Schedule(Settings):
     shape: Literal["linear", "cosine", "inverse-sqrt", "constant"] = "linear"
+    """After the warm-up."""
     warmup_steps: Whole = 0
+    """Linear."""
     decay_steps: Count | None = None
     """The step at which a linear or cosine decay ends. With null, the run's last."""
     start_lr: NonNegative = 0.0
+    """Where the warm-up begins."""
     final_lr: NonNegative = 0.0
+    """Where a decay ends."""
     cooldown_steps: Whole = 0
     """Over this many steps at the end of the run, the rate falls in a straight line to zero."""
 
@@ -76,8 +100,11 @@ class Schedule(Settings):
 
 class Checkpoint(Settings):
     every_steps: Count | None = None
+    """Save at multiples of this step."""
     every_minutes: Minutes | None = 30
+    """And after this long."""
     keep_last: Count = 2
+    """What pruning leaves, besides milestones and the last step."""
     keep_every_steps: Count | None = None
     """Save at multiples of this step and never prune them."""
     keep_best: str | None = None
@@ -94,7 +121,7 @@ class Validation(Settings):
     every_steps: Count | None = None
     """By default, after each epoch."""
     examples: Whole = 1024
-    """Per corpus. 0 turns validation off."""
+    """Per corpus; the sample and its noise are fixed. 0 turns validation off."""
 
 
 class Evaluation(Settings):
@@ -103,15 +130,16 @@ class Evaluation(Settings):
     samples: Whole = 4
     """How many of the model's outputs the report shows."""
     resources: Resources = Resources()
-    """Over the run's own, on one node."""
+    """For evaluation and generation: over the run's own, on one node."""
 
 
 class Tracking(Settings):
     """Copies of metrics.jsonl, in the run's folder."""
 
     tensorboard: bool = False
+    """It needs the package `tensorboard`."""
     wandb: bool = False
-    """Offline, for `wandb sync`."""
+    """Weights & Biases, offline. It needs the package `wandb`."""
     project: str = "textkiln"
     """For Weights & Biases."""
 
@@ -132,20 +160,27 @@ def _data(value: Any) -> Any:
     return dict.fromkeys(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
 
 
+_AS_SHARES = BeforeValidator(_data, json_schema_input_type=str | list[str] | dict[str, Positive | None])
+
+
 class Run(Settings):
     recipe: str
+    """The file of defaults that the run overrides."""
     engine: Literal["textkiln", "fairseq"] = "textkiln"
     """Whose trainer runs."""
-    data: Annotated[dict[str, Positive | None], BeforeValidator(_data), Field(min_length=1)]
+    data: Annotated[dict[str, Positive | None], _AS_SHARES, Field(min_length=1)]
     """Each corpus with its share of examples. A list mixes corpora by their size."""
     order: Literal["mixed", "by-shard", "by-source"] = "mixed"
+    """In which examples come."""
     source_temperature: Share = 1.0
     """For by-source: a source's share of updates goes by its size to this power."""
     tokenizer: str | None = None
+    """For a model from scratch."""
     init_from: str | None = None
-    """Take weights and tokenizer from RUN, RUN@STEP, a Hub model or a folder."""
+    """Take weights and tokenizer from `RUN`, `RUN@STEP`, a Hub model, a folder, or a fairseq or Megatron checkpoint.
+    With null, train from scratch."""
     continue_from: str | None = None
-    """Branch from RUN or RUN@STEP with its settings, optimizer state, step and data position."""
+    """Branch from `RUN` or `RUN@STEP` with its settings, optimizer state, step and data position."""
     skip_steps: tuple[Count, Count] | None = None
     """The first and last step whose examples are passed over."""
     model: Model = Model()
@@ -153,14 +188,17 @@ class Run(Settings):
     max_length: Annotated[int, Field(ge=8)]
     """In tokens, special ones included."""
     batch_size: Count
-    """Examples per update, over all ranks."""
+    """Examples per update, over all ranks. Any number of ranks can share it."""
     steps: Count | None = None
+    """The length in updates."""
     epochs: Positive | None = None
+    """The length in passes over the data, in place of `steps`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """For initial weights, order, noise and dropout."""
     optimizer: Optimizer
     schedule: Schedule = Schedule()
 
-    milestones: Annotated[list[Count], BeforeValidator(as_list)] = []
+    milestones: Annotated[list[Count], one_or_more(Count)] = []
     """Steps to export and score besides the last."""
     checkpoint: Checkpoint = Checkpoint()
     validation: Validation = Validation()
@@ -169,12 +207,14 @@ class Run(Settings):
     """With null, no text is generated."""
     scoring: Scoring = Scoring()
     log_every_steps: Count = 10
+    """Between lines of metrics.jsonl."""
     tracking: Tracking = Tracking()
     pin_data: StrictBool | Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] = False
     """Keep the corpora and tokenizer that this run last trained with, or those of the run with this fingerprint."""
     protect_gpu_hours: NonNegative | None = 10
     """Once the run has used more, a change that would start it anew stops and asks. With null, it never does."""
     pilot_steps: Annotated[int, Field(ge=4)] = 200
+    """The length of `snakemake pilot`."""
     performance: Performance = Performance()
     resources: Resources = Resources()
 

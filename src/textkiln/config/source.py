@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, NodeEvent
 from ruamel.yaml.nodes import MappingNode
 
 from textkiln.config.base import Settings
@@ -15,13 +16,41 @@ from textkiln.errors import UserError
 S = TypeVar("S", bound=Settings)
 
 
+MOST_BYTES, MOST_LEVELS, MOST_VALUES = 2**21, 32, 200_000
+
+
+def _check_size(path: Path) -> None:
+    """Before anything is built: a few lines of aliases can stand for billions of values."""
+    if path.stat().st_size > MOST_BYTES:
+        raise UserError(
+            f"{path} is over {MOST_BYTES // 2**20} MiB, the limit for a configuration. Is it the right file?"
+        )
+    values = 0
+    opened: list[tuple[str | None, int]] = []
+    aliased: dict[str | None, int] = {}
+    for event in YAML(typ="safe", pure=True).parse(path):
+        if isinstance(event, AliasEvent):
+            values += aliased.get(event.anchor, 1)
+        elif isinstance(event, NodeEvent):
+            aliased[event.anchor] = MOST_VALUES if isinstance(event, CollectionStartEvent) else 1  # until it is closed
+            opened += [(event.anchor, values)] * isinstance(event, CollectionStartEvent)
+            values += 1
+        elif isinstance(event, CollectionEndEvent):
+            anchor, before = opened.pop()
+            aliased[anchor] = values - before
+        if len(opened) > MOST_LEVELS or values > MOST_VALUES:
+            limit = f"{MOST_VALUES:,} values, aliases written out" if values > MOST_VALUES else f"{MOST_LEVELS} levels"
+            raise UserError(f"{path}, line {event.start_mark.line + 1}: a configuration may have at most {limit}.")
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """As YAML 1.2, in which `1e-3` is a number, `no` and `5:00:00` are text, and a repeated key is an error."""
     try:
+        _check_size(path)
         values = YAML(typ="safe", pure=True).load(path)
     except MarkedYAMLError as error:
         raise UserError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
-    except (YAMLError, OSError) as error:
+    except (YAMLError, OSError, ValueError, TypeError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
     if not isinstance(values, dict | None):
         raise UserError(f"{path} should hold `key: value` settings.")

@@ -23,8 +23,11 @@ class Sweep(Settings):
     """Keys are dotted, like optimizer.lr. A condition gives swept keys a value, or a list of values, to match."""
 
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """Dotted keys, like `optimizer.lr`, each with a list of values. There is a run for each combination."""
     sweep_exclude: list[dict[str, Any]] = []
+    """Combinations to leave out. Each gives swept keys a value, or a list of values, to match."""
     sweep_overrides: list[Override] = []
+    """Entries `{when: CONDITION, set: SETTINGS}` that change the runs that match."""
 
     @model_validator(mode="after")
     def _conditions_can_match(self) -> Self:

@@ -1,14 +1,15 @@
 """The corpus stage: each raw file becomes text parts and a record, and the records become a manifest."""
 
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from textkiln.config.data import SPLITS, Corpus
 from textkiln.corpus import duplicates
-from textkiln.corpus.documents import Dropped, clean, lowered, split_of
+from textkiln.corpus.documents import Document, Dropped, clean, finished, size, split_of
 from textkiln.corpus.parts import PartWriter
 from textkiln.corpus.readers import read_rows
 from textkiln.corpus.sources import RawFile, all_paths
@@ -28,48 +29,53 @@ def read_files(corpus: dict[str, Any], files: dict[str, list[Any]]) -> None:
 
 
 def read_file(file: RawFile, corpus: Corpus) -> dict[str, Any]:
+    """Of a file's readers, each gives its own parts, and the first also what is true of the whole file."""
+    counts: Counter[str] = Counter()
     parts: list[dict[str, Any]] = []
     writers: dict[str, PartWriter] = {}
-    dropped: Counter[str] = Counter()
-    paths, read = all_paths(file, corpus), 0
+    filled, begun = dict.fromkeys(SPLITS, 0), dict(zip(SPLITS, itertools.count()))
 
     def finish(split: str) -> None:
-        parts.append(writers.pop(split).finish() | {"split": split, "source": file.source})
+        if split in writers:
+            parts.append(writers.pop(split).finish() | {"split": split, "source": file.source})
+        filled[split], begun[split] = 0, begun[split] + 1
 
     try:
-        rows = read_rows(file, corpus)
-        for row in with_weights(rows, paths[-1], file.path) if corpus.weights else rows:
-            read += 1
-            try:
-                if row.problem:
-                    raise ValueError(row.problem)
-                document = clean(row.values, file, corpus)
-            except Dropped as reason:
-                dropped[str(reason)] += 1
-                continue
-            except ValueError as problem:
-                dropped["bad row"] += 1
-                _bad_row(f"{file.path}, line {row.line}: {problem}.", dropped["bad row"], corpus)
-                continue
+        for document in _documents(file, corpus, counts):
             split = split_of(document, file, corpus)
-            if split not in writers:
-                writers[split] = PartWriter(corpus.roles, near=corpus.deduplicate == "near")
-            writers[split].add(lowered(document) if corpus.lowercase else document)
-            if writers[split].bytes >= corpus.shard_size:
+            if begun[split] % file.readers == file.reader:
+                if split not in writers:
+                    writers[split] = PartWriter(corpus.roles, near=corpus.deduplicate == "near")
+                writers[split].add(finished(document, file, corpus))
+            filled[split] += size(document)
+            if filled[split] >= corpus.shard_size:
                 finish(split)
         for split in list(writers):
             finish(split)
     finally:
         for writer in writers.values():
             writer.discard()
-    log.info("%s: %s", file.path, _describe(read, dropped))
-    return {
-        "path": file.path,
-        "sha256": list(map(file_sha256, paths)),
-        "read": read,
-        "dropped": dropped,
-        "parts": parts,
-    }
+    if file.reader:
+        return {"parts": parts}
+    read, checksums = counts.pop("read", 0), list(map(file_sha256, all_paths(file, corpus)))
+    log.info("%s: %s", file.path, _describe(read, counts))
+    return {"path": file.path, "sha256": checksums, "read": read, "dropped": counts, "parts": parts}
+
+
+def _documents(file: RawFile, corpus: Corpus, counts: Counter[str]) -> Iterator[Document]:
+    """Counts the rows "read", and those dropped by their reason."""
+    rows = read_rows(file, corpus)
+    for row in with_weights(rows, all_paths(file, corpus)[-1], file.path) if corpus.weights else rows:
+        counts["read"] += 1
+        try:
+            if row.problem:
+                raise ValueError(row.problem)
+            yield clean(row.values, file, corpus)
+        except Dropped as reason:
+            counts[str(reason)] += 1
+        except ValueError as problem:
+            counts["bad row"] += 1
+            _bad_row(f"{file.path}, line {row.line}: {problem}.", counts["bad row"], corpus)
 
 
 def _bad_row(message: str, count: int, corpus: Corpus) -> None:
@@ -93,6 +99,7 @@ def _by_content(parts: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 def gather(name: str, records: list[str], manifest: str, deduplicate: str | None) -> None:
     files = [read_record(Path(record)) for record in records]
     parts = _by_content(part for file in files for part in file.pop("parts"))
+    files = list(filter(None, files))  # without a file's further readers
     dropped = sum((Counter(file["dropped"]) for file in files), Counter[str]())
     if deduplicate and parts:
         distinct, removed = duplicates.remove(parts, near=deduplicate == "near")

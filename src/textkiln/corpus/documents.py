@@ -7,6 +7,7 @@ import unicodedata
 from typing import Any
 
 from textkiln.config.data import TEXT_ROLES, Corpus, Split
+from textkiln.corpus.rows import MOST_CHARACTERS, TOO_LONG
 from textkiln.corpus.sentences import split_sentences
 from textkiln.corpus.sources import RawFile
 
@@ -19,7 +20,7 @@ class Dropped(Exception):
 
 
 def clean(values: dict[str, Any], file: RawFile, corpus: Corpus) -> Document:
-    """Raises Dropped with the reason, or ValueError for a value that makes no sense."""
+    """Raises Dropped with the reason, or ValueError for a value that makes no sense. `finished` does the rest."""
     texts = {role: _text(role, value) for role, value in values.items()}
     if empty := [role for role, text in texts.items() if not text]:
         raise Dropped("empty" if len(empty) == len(texts) else f"empty {empty[0]}")
@@ -32,8 +33,6 @@ def clean(values: dict[str, Any], file: RawFile, corpus: Corpus) -> Document:
     if file.format == "sentences":
         first, *rest = (line.strip() for line in texts["text"].split("\n"))
         document["text"] = [first, *(f" {line}" for line in rest)]
-    elif "text" in texts:
-        document["text"] = split_sentences(texts["text"], corpus.language or file.source or "en")
     if "label" in texts:
         document["label"] = re.sub(r"^(-?\d+)[.,]0+$", r"\1", texts["label"])
     if "weight" in texts:
@@ -41,7 +40,18 @@ def clean(values: dict[str, Any], file: RawFile, corpus: Corpus) -> Document:
     return document
 
 
-def lowered(document: Document) -> Document:
+def finished(document: Document, file: RawFile, corpus: Corpus) -> Document:
+    """The slow part of cleaning, which changes neither a document's split nor its `size`."""
+    if "text" in document and file.format != "sentences":
+        document = document | {"text": split_sentences(document["text"][0], corpus.language or file.source or "en")}
+    return _lowered(document) if corpus.lowercase else document
+
+
+def size(document: Document) -> int:
+    return sum(len("".join(document.get(role, ())).encode()) for role in TEXT_ROLES)
+
+
+def _lowered(document: Document) -> Document:
     return document | {role: [sentence.lower() for sentence in document[role]] for role in document.keys() & TEXT_ROLES}
 
 
@@ -50,6 +60,8 @@ def _text(role: str, value: Any) -> str:
         raise ValueError(f"the {role} is of type {type(value).__name__}, not text")
     if value is None or value != value:  # NaN is how data frames write a gap
         return ""
+    if len(str(value)) > MOST_CHARACTERS:
+        raise ValueError(f"the {role} is {TOO_LONG}")
     text = unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").strip()
     try:
         text.encode()

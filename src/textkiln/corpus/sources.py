@@ -21,7 +21,7 @@ _SPLIT_NAMES = {
 }
 _COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv"}
-_FORMATS |= {".parquet": "parquet", ".txt": "lines", ".source": "aligned", ".target": "aligned"}
+_FORMATS |= {".parquet": "parquet", ".xlsx": "xlsx", ".txt": "lines", ".source": "aligned", ".target": "aligned"}
 _PATTERN_PARTS = {"{source}": "(?P<source>[^/]+)", "{split}": "(?P<split>[^/._-]+)", "**/": "(?:.*/)?", "**": ".*"}
 _PATTERN_PARTS |= {"*": "[^/]*", "?": "[^/]"}
 
@@ -31,6 +31,9 @@ class RawFile(NamedTuple):
     format: str
     source: str | None = None
     split: str | None = None
+    reader: int = 0
+    readers: int = 1
+    """A huge file has several. Each goes through all of it, and does the slow work for its share of the parts."""
 
 
 def find_files(name: str, corpus: Corpus) -> list[RawFile]:
@@ -87,7 +90,7 @@ def _expand(pattern: str) -> list[tuple[Path, dict[str, str]]]:
             regex += _PATTERN_PARTS.get(part) or ("." if re.fullmatch(r"\[[^]]+\]", part) else re.escape(part))
     matches = []
     for path in glob.glob(re.sub(r"\{(source|split)\}", "?*", pattern), recursive=True):  # noqa: PTH207 (may be absolute)
-        if Path(path).is_dir():
+        if Path(path).is_dir() or Path(path).name.startswith("~$"):  # Excel's mark of an open workbook
             continue
         if not (match := re.fullmatch(regex, path)):
             raise UserError(f"{path}: its name does not divide into the parts of '{pattern}'.")
@@ -102,7 +105,7 @@ def _format_of(path: Path, corpus_name: str) -> str:
     if plain.suffix.lower() not in _FORMATS:
         raise UserError(
             f"{path}: its extension does not tell its format. "
-            f"Set corpora.{corpus_name}.format to jsonl, csv, tsv, parquet, lines, sentences or aligned; "
+            f"Set corpora.{corpus_name}.format to jsonl, csv, tsv, xlsx, parquet, lines, sentences or aligned; "
             "or, for binarised files, to fairseq or megatron."
         )
     return _FORMATS[plain.suffix.lower()]

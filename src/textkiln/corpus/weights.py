@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from textkiln.corpus.readers import RawRow
+from textkiln.corpus.rows import RawRow
 from textkiln.errors import UserError
 
 

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 MOST_JOBS_PER_STAGE = 64
 _ROWS_TO_PEEK_AT = 20
+# More readers would gain little, as each must parse the whole file.
+_SHARDS_PER_READER, _MOST_READERS = 8, 16
 _BYTES_TO_INSPECT_PER_JOB = 8 * 1024**3
 
 
@@ -59,6 +61,12 @@ def _location(name: str) -> list[Any]:
     return [name]
 
 
+def _with_readers(file: RawFile, corpus: Corpus) -> list[RawFile]:
+    wanted = -(-Path(file.path).stat().st_size // (_SHARDS_PER_READER * corpus.shard_size))
+    readers = max(1, min(_MOST_READERS, wanted))
+    return [file._replace(reader=reader, readers=readers) for reader in range(readers)]
+
+
 def _check_first_rows(file: RawFile, corpus: Corpus) -> None:
     """A wrong column or format shows at once, so it need not wait for a job."""
     rows = list(itertools.islice(read_rows(file, corpus), _ROWS_TO_PEEK_AT))
@@ -78,7 +86,7 @@ class DataPlanner:
     def _records(self, name: str, corpus: Corpus) -> dict[Path, RawFile]:
         if name not in self._files:
             settings = [STAGE_VERSIONS["corpus"], corpus.identity(exclude={"files", "about"})]
-            files = find_files(name, corpus)
+            files = [each for file in find_files(name, corpus) for each in _with_readers(file, corpus)]
             self._files[name] = {
                 STORE / "files" / f"{digest([settings, file, *map(_stamp, all_paths(file, corpus))])}.json": file
                 for file in files
@@ -132,7 +140,7 @@ class DataPlanner:
                 unread = {
                     record: Path(file.path).stat().st_size for record, file in records.items() if not record.exists()
                 }
-                for record in unread:
+                for record in (record for record in unread if not records[record].reader):
                     _check_first_rows(records[record], corpus)
                 self._buckets[manifest] = buckets(unread, corpus.shard_size)
             reading = []

@@ -36,7 +36,7 @@ class Ledger:
         self.entries: dict[Job, Entry] = {}
         self.answers: dict[Hashable, Any] = {}
         """Valid until a job finishes."""
-        self.dry_run = dry_run
+        self.dry_run, self.is_quiet = dry_run, False
         self._by_key: dict[Hashable, Job] = {}
         self._told: set[str] = set()
 
@@ -89,7 +89,7 @@ class Ledger:
         return self.want("refuse", message, label, {"message": message})
 
     def tell(self, message: str) -> None:
-        if message not in self._told:
+        if not self.is_quiet and message not in self._told:
             self._told.add(message)
             log.info("%s", message)
 

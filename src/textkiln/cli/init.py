@@ -1,0 +1,38 @@
+"""Make a project folder with a Snakefile, a configuration and the Slurm profile."""
+
+import argparse
+from pathlib import Path
+
+import textkiln
+from textkiln.errors import UserError
+from textkiln.files import write_text
+
+_HOME = Path(textkiln.SNAKEFILE).parent
+_COPIED = ("config/schema.json", "profiles/default/config.yaml", "profiles/slurm/config.yaml")
+_SNAKEFILE = """import textkiln
+
+
+include: textkiln.SNAKEFILE
+
+
+workflow.default_target = "all"
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    recipes = sorted(path.stem for path in (_HOME / "config").glob("*.yaml") if path.stem != "config")
+    parser.add_argument("folder", type=Path, nargs="?", default=Path(), help="by default this one")
+    parser.add_argument("--recipe", choices=recipes, help="start from its full-size example, and not the quick start")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    example = (_HOME / "config" / f"{arguments.recipe or 'config'}.yaml").read_text(encoding="utf-8")
+    texts = {name: (_HOME / name).read_text(encoding="utf-8") for name in _COPIED}
+    texts |= {"Snakefile": _SNAKEFILE, "config/config.yaml": f"# yaml-language-server: $schema=schema.json\n{example}"}
+    files = {arguments.folder / name: text for name, text in texts.items()}
+    if taken := [path for path, text in files.items() if path.exists() and path.read_bytes() != text.encode()]:
+        raise UserError(f"{', '.join(map(str, taken))} would be overwritten, so nothing was written.")
+    for path, text in files.items():
+        write_text(path, text)
+    first = "name your files in config/config.yaml, run `textkiln check`, and then" if arguments.recipe else "run"
+    print(f"In {arguments.folder.resolve()}, {first} `snakemake --cores 2` or `snakemake --profile profiles/slurm`.")

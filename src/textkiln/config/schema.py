@@ -1,0 +1,72 @@
+"""The JSON Schema of a configuration file, from the settings classes and the docstrings of their fields."""
+
+import ast
+import inspect
+import itertools
+from functools import cache
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from textkiln.config.base import Settings
+from textkiln.config.data import Corpus, PretrainedTokenizer, TrainedTokenizer
+from textkiln.config.foreign import Binarised
+from textkiln.config.project import RECIPES, Sections
+from textkiln.config.resources import Site
+from textkiln.config.run import Run
+from textkiln.config.sweeps import Sweep
+
+Schema = dict[str, Any]
+
+# Editors read 500_000 as text.
+_WITH_UNDERSCORES = {"type": "string", "pattern": "^[0-9][0-9_]*$"}
+
+
+@cache
+def _docstrings(kind: type) -> dict[str, str]:
+    """Read here, as having pydantic do it would slow every import."""
+    found = {}
+    for owner in (owner for owner in reversed(kind.__mro__) if issubclass(owner, Settings)):
+        for field, after in itertools.pairwise(ast.parse(inspect.getsource(owner)).body[0].body):  # type: ignore[attr-defined]
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                found[ast.unparse(field.target)] = " ".join(ast.literal_eval(after.value).split())
+    return found
+
+
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def int_schema(self, schema: Any) -> Schema:
+        return {"anyOf": [super().int_schema(schema), _WITH_UNDERSCORES]}
+
+    def str_schema(self, schema: Any) -> Schema:
+        return super().str_schema(schema) | {"type": ["string", "number"]}
+
+    def model_schema(self, schema: Any) -> Schema:
+        described = super().model_schema(schema)
+        for key, text in _docstrings(schema["cls"]).items():
+            if key in described["properties"]:
+                described["properties"][key]["description"] = text
+        if schema["cls"] not in (Corpus, Binarised, TrainedTokenizer, PretrainedTokenizer):
+            described.pop("required", None)  # a recipe or a parent gives what a run leaves out
+        return described
+
+
+def _one_of(*kinds: type) -> Schema:
+    return {"type": "object", "additionalProperties": {"anyOf": [{"$ref": f"#/$defs/{k.__name__}"} for k in kinds]}}
+
+
+def json_schema() -> Schema:
+    kinds = (Sections, Corpus, Binarised, TrainedTokenizer, PretrainedTokenizer, Run, Sweep, Site)
+    defined = models_json_schema([(kind, "validation") for kind in kinds], schema_generator=_Generator)[1]["$defs"]
+    run, top = defined["Run"]["properties"], defined.pop("Sections")
+    run |= defined.pop("Sweep")["properties"]
+    run["recipe"] |= {"enum": sorted(RECIPES)}
+    run["objective"] = {"anyOf": run["objective"]["oneOf"]}  # its kind comes from the recipe
+    top["properties"] |= {
+        "corpora": _one_of(Corpus, Binarised),
+        "tokenizers": _one_of(TrainedTokenizer, PretrainedTokenizer),
+        "runs": _one_of(Run),
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **top, "title": "textkiln", "$defs": defined}
