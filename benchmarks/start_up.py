@@ -5,6 +5,7 @@ The shards are sparse files of zeros with real indexes and tables: 11 links to o
 
 import json
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -86,7 +87,8 @@ def main() -> None:
             began = time.perf_counter()
             update = Updates(objective_of(run), Order.of(run), Room(Shape(64 * 512, 512, 16)), rank=17, ranks=64)[step]
             seconds, examples = time.perf_counter() - began, sum(len(batch["input_ids"]) for batch in update["batches"])
-            print(f"step {step:,}: {examples} examples from position {run.first_example(step):,} in {seconds:.2f} s")
+            own = int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
+            print(f"step {step:,}: {examples} examples in {seconds:.2f} s; {own} MiB of the process's own memory")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ dependencies:
       - matplotlib==3.11.2
       - nltk==3.10.4
       - numpy==2.4.6
+      - openpyxl==3.1.5
       - protobuf==7.37.1
       - pyarrow==27.0.0
       - pydantic==2.14.4

@@ -5,13 +5,19 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 import huggingface_hub
 import pytest
 import torch
-from support import Lab, unavailable
+from support import Lab, own_logging, unavailable
 
 
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Lab(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_it_was():
+    with own_logging():
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -189,7 +189,7 @@ class Lab:
     def cli(self, *words):
         """What the `textkiln` command prints."""
         self.save()
-        with contextlib.redirect_stdout(io.StringIO()) as printed, _own_logging():
+        with contextlib.redirect_stdout(io.StringIO()) as printed, own_logging():
             cli.main([*words, "--configfile", "config.yaml"])
         return printed.getvalue()
 
@@ -242,7 +242,7 @@ RANK_MODULES = {
 
 
 @contextlib.contextmanager
-def _own_logging():
+def own_logging():
     logger = logging.getLogger("textkiln")
     saved = logger.handlers, logger.propagate
     try:
@@ -258,7 +258,7 @@ def _execute(job, orders):
     saved = sys.argv, {number: signal.getsignal(number) for number in STOP_SIGNALS}
     sys.argv = ["script", str(job.ticket)]
     try:
-        with _own_logging():
+        with own_logging():
             runpy.run_path(str(ROOT / "workflow_scripts" / f"{job.rule}.py"))
     except SystemExit:
         raise (

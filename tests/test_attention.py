@@ -1,8 +1,13 @@
 """Attention and dropout on packed rows, against the formulas written out."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
+from support import ROOT, unavailable
 
 from textkiln.models import attention
 from textkiln.models.packed import Packed, draw_keys, dropout, threshold
@@ -58,6 +63,36 @@ def test_attention_by_padding_equals_the_formula(case):
     compare(attention.attend, case, 0.0, 8, torch.float32, "cpu", 1e-5)
 
 
+def in_the_interpreter():
+    for case in CASES:
+        compare(attention.by_kernel, case, 0.3, 16, torch.float32, "cpu", 1e-4)
+    assert attention.enable_kernel(16, torch.float16, torch.device("cpu"))
+    compare(
+        torch.compile(attention.attend, backend="aot_eager", fullgraph=True),
+        "cross",
+        0.1,
+        16,
+        torch.float16,
+        "cpu",
+        2e-3,
+    )
+
+
+@pytest.mark.slow
+def test_the_attention_kernel_equals_the_formula_in_tritons_interpreter():
+    if not (triton := ROOT / ".venv/triton").exists():
+        unavailable("Triton, from `make triton`")
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": f"{triton}:{ROOT / 'tests'}"}
+    program = "import test_attention; test_attention.in_the_interpreter()"
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch, caplog):
+    monkeypatch.setattr(attention, "by_kernel", lambda own, *rest: attention.attend(own, *rest) * 1.1)
+    assert not attention.enable_kernel(16, torch.float16, torch.device("cpu"))
+    assert "differs from PyTorch's" in caplog.text
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
@@ -65,6 +100,7 @@ def test_attention_by_padding_equals_the_formula(case):
 )
 def test_the_attention_kernel_equals_the_formula_under_the_same_dropout(case, rate, size, dtype):
     torch.compiler.reset()
+    assert attention.enable_kernel(size, dtype, torch.device("cuda"))
     tolerance = 1e-2 if dtype == torch.bfloat16 else 2e-3
     compare(torch.compile(attention.attend, fullgraph=True), case, rate, size, dtype, "cuda", tolerance)
 

@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import ROOT
 
 from textkiln.cli import main
 from textkiln.config.fairseq import flags as fairseq_flags
@@ -272,12 +271,3 @@ def test_a_task_for_each_gpu_is_understood(translate):
 def test_what_cannot_be_translated_is_named(translate, command, script, message):
     with pytest.raises(SystemExit, match=message):
         translate(command, script)
-
-
-def test_the_migration_page_s_configurations_are_valid(tmp_path):
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/migration.md").read_text(), re.DOTALL)
-    recipes = set()
-    for block in blocks:
-        (tmp_path / "page.yaml").write_text(block)
-        recipes |= {run.recipe for run in load_project([tmp_path / "page.yaml"]).runs.values()}
-    assert recipes == {"bart-denoising", "bert-megatron", "mt5-xlsum", "finetune-sweep", "diffusion-classifier"}

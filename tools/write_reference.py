@@ -12,8 +12,8 @@ from textkiln.config.source import read_yaml
 ROOT = Path(__file__).resolve().parents[1]
 INTRODUCTION = """# Configuration reference
 
-Generated from [config/schema.json](../config/schema.json) by `make reference`. An editor with YAML support completes and
-checks a file that begins with `# yaml-language-server: $schema=schema.json`, as those of `textkiln init` do.
+Generated from [config/schema.json](../config/schema.json) by `make reference`. An editor with YAML support completes
+and checks a file that begins with `# yaml-language-server: $schema=schema.json`, as those of `textkiln init` do.
 
 A run's defaults are those of its [recipe](../src/textkiln/config/recipes), where that has one. Sizes are written like
 `256M` or `50G`, and times in minutes or like `5h`. A single value can stand for a list of one.
@@ -37,7 +37,7 @@ def _blocks(field: dict[str, Any]) -> list[str]:
 
 
 def _row(key: str, field: dict[str, Any], required: bool) -> str:
-    choices = [choice for form in _forms(field) for choice in form.get("items", form).get("enum", ())]
+    choices = dict.fromkeys(choice for form in _forms(field) for choice in form.get("items", form).get("enum", ()))
     default = field.get("default")
     if isinstance(default, int) and default >= 2**20:
         default = f"{default // 2**20}M"
@@ -73,7 +73,7 @@ def _recipes_with(block: dict[str, Any]) -> str:
 
 def generated() -> dict[Path, str]:
     schema, lines = json_schema(), [INTRODUCTION.rstrip()]
-    defined, seen = schema["$defs"], {}
+    defined, seen = schema["$defs"], {"Placement": "site.yaml"}
     for title, name in SECTIONS.items():
         lines += _section(title, defined[name], defined, seen)
     others = {

@@ -15,15 +15,19 @@ from textkiln.errors import UserError
 _SUBCOMMANDS = (init, check, preview, status, report, clean, convert, translate)
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="textkiln", description="Tools around the textkiln workflow.")
-    choices = parser.add_subparsers(title="commands", required=True)
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(prog="textkiln", description="Tools around the textkiln workflow.")
+    choices = whole.add_subparsers(title="commands", required=True)
     for module in _SUBCOMMANDS:
         text = module.__doc__ or ""
         choice = choices.add_parser(module.__name__.rpartition(".")[2], help=text.partition("\n")[0], description=text)
         module.add_arguments(choice)
         choice.set_defaults(subcommand=module)
-    arguments = parser.parse_args(words)
+    return whole
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = parser().parse_args(words)
     start_logging()
     try:
         arguments.subcommand.run(arguments)

@@ -3,16 +3,22 @@
 Shapes: B rows, L padded length, N packed tokens, H heads, E head size.
 """
 
+import logging
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from textkiln.models.packed import Packed
+from textkiln.models.packed import Packed, draw_keys
+from textkiln.stream.batching import Shape
+
+log = logging.getLogger(__name__)
 
 # Larger heads need more shared memory than some cards have.
 _KERNEL_HEAD_SIZES = (16, 32, 64)
+_PROVEN: set[tuple[torch.dtype, int]] = set()
 
 
 def project(states: Tensor, heads: int, *layers: nn.Linear) -> Tensor:
@@ -32,10 +38,9 @@ def attend(
 ) -> Tensor:
     """`own` is queries, keys and values from `project`; or only queries, and `memory` the rest. Gives [N, H * E]."""
     read = memory_rows or rows
-    # Compiling proves that Triton works here.
-    if torch.compiler.is_compiling() and own.is_cuda and own.itemsize == 2 and _kernel_fits(own.shape[-1]):
-        layout = [rows.offsets, read.offsets, rows.keys[0], read.keys[1], head_keys]
-        return fused(own, memory, layout, rows.length, read.length, rate, causal)[0].flatten(1)
+    # Scoring is not compiled, and should not wait for kernels of its own.
+    if torch.compiler.is_compiling() and (own.dtype, own.shape[-1]) in _PROVEN:
+        return by_kernel(own, rows, rate, head_keys, causal, memory, read)
     padded, real = _pad(own, rows)
     parts = padded.unbind(2)
     if memory is not None:
@@ -48,13 +53,35 @@ def attend(
     return rows.take(mixed.transpose(1, 2)).flatten(1)
 
 
-@torch.compiler.assume_constant_result
-def _card_suits_kernel() -> bool:
-    return bool(torch.version.cuda) and torch.cuda.get_device_capability() >= (8, 0)
+def by_kernel(
+    own: Tensor, rows: Packed, rate: float, head_keys: Tensor, causal: bool, memory: Tensor | None, read: Packed | None
+) -> Tensor:
+    read = read or rows
+    layout = [rows.offsets, read.offsets, rows.keys[0], read.keys[1], head_keys]
+    return fused(own, memory, layout, rows.length, read.length, rate, causal)[0].flatten(1)
 
 
-def _kernel_fits(head_size: int) -> bool:
-    return head_size in _KERNEL_HEAD_SIZES and _card_suits_kernel()
+def enable_kernel(head_size: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """For compiled layers, if on this card and with this Triton it gives PyTorch's result and gradient."""
+    if dtype.itemsize != 2 or head_size not in _KERNEL_HEAD_SIZES:
+        return False
+    real = np.arange(200) < np.array([[200], [7], [129]])
+    rows = Packed.of(*(torch.from_numpy(part).to(device) for part in Shape(0, 200, 16).pack(real)), 200)
+    own = torch.randn(len(rows.kept), 3, 2, head_size, device=device).to(dtype).requires_grad_()
+    arguments, direction = (rows, 0.0, draw_keys(device, 2), True, None, None), own[: real.sum(), 0].detach().flatten(1)
+    try:
+        outputs = [mixed[: real.sum()] for mixed in (by_kernel(own, *arguments), attend(own.float(), *arguments))]
+        ours, exact = (
+            torch.cat([out.flatten(), torch.autograd.grad(out, own, direction.to(out))[0].flatten()]) for out in outputs
+        )
+        problem = None if (ours - exact).norm() < 0.02 * exact.norm() else "its result differs from PyTorch's"
+    except Exception as error:  # of Triton's many kinds
+        problem = str(error).strip().rpartition("\n")[2]
+    if problem:
+        log.warning("Attention pads its rows, which is slower, as the kernel's trial failed: %s", problem)
+    else:
+        _PROVEN.add((dtype, head_size))
+    return not problem
 
 
 def _pad(states: Tensor, rows: Packed) -> tuple[Tensor, Tensor]:
@@ -64,7 +91,7 @@ def _pad(states: Tensor, rows: Packed) -> tuple[Tensor, Tensor]:
     return states.index_select(0, (places * real).flatten()).unflatten(0, real.shape), real
 
 
-@torch.library.custom_op("textkiln::attention", mutates_args=(), device_types="cuda")
+@torch.library.custom_op("textkiln::attention", mutates_args=())
 def fused(
     own: Tensor, memory: Tensor | None, layout: list[Tensor], length: int, read_length: int, rate: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
@@ -76,7 +103,7 @@ def fused(
     return mixed, log_sums
 
 
-@torch.library.custom_op("textkiln::attention_backward", mutates_args=(), device_types="cuda")
+@torch.library.custom_op("textkiln::attention_backward", mutates_args=())
 def _fused_backward(
     own: Tensor,
     memory: Tensor | None,

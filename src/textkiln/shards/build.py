@@ -66,7 +66,7 @@ def index_examples(
     for part in corpus["parts"]:
         shard = store.shard(vocabulary.digest, part["digest"])
         record = read_record(shard / "shard.json")
-        table, counts = LAYOUTS[layout["kind"]](Indexed(shard / role), **arguments)
+        table, counts = LAYOUTS[layout["kind"]](Indexed(shard / role).checked(), **arguments)
         if not (shard / table_name).exists():
             with atomic_file(shard / table_name) as partial:
                 np.save(partial, table)

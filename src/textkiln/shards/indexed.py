@@ -5,6 +5,7 @@ import mmap
 import struct
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -68,11 +69,24 @@ class Indexed:
         self._offsets = np.frombuffer(index, "<i8", sentences, _HEADER.size + 4 * sentences)
         # The first sentence of each document, and then the number of sentences.
         self.documents = np.frombuffer(index, "<i8", documents, _HEADER.size + 12 * sentences)
-        if len(data) != (int(self._offsets[-1]) + int(self.lengths[-1]) * self._item_size if sentences else 0):
+        size = int(self._offsets[-1]) + int(self.lengths[-1]) * self._item_size if sentences else 0
+        if len(data) != size or size % self._item_size:
             raise UserError(
                 f"{prefix}.bin does not have the size that its index gives. Delete its folder to rebuild it."
             )
         self.tokens = np.frombuffer(data, _TOKEN_TYPES[code])
+
+    def checked(self) -> Self:
+        """Reads the whole index, which opening does not."""
+        ends, documents = np.cumsum(self.lengths, dtype=np.int64) * self._item_size, self.documents
+        in_order = (
+            len(documents)
+            and (documents[0], documents[-1]) == (0, len(ends))
+            and (documents[1:] >= documents[:-1]).all()
+        )
+        if not in_order or (self.lengths <= 0).any() or not np.array_equal(self._offsets, np.append(0, ends)[:-1]):
+            raise UserError(f"{self.prefix}.idx is damaged. Delete its folder to have it built again.")
+        return self
 
     def sentence_starts(self, first: int, end: int) -> np.ndarray:
         return self._offsets[first:end] // self._item_size

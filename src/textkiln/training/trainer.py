@@ -15,6 +15,7 @@ from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Scorer
 from textkiln.files import digest, read_record, sync
+from textkiln.models.attention import enable_kernel
 from textkiln.models.compiling import CompileCache, compile_layers, graphs_compiled, should_compile
 from textkiln.models.flops import peak_tflops
 from textkiln.models.hardware import compute_dtype, micro_batch_shape
@@ -56,6 +57,8 @@ class Trainer:
             self._compile_cache.load()
             compile_layers(model, objective.one_length)
             objective.head.compile()
+            if objective.packs and world.device.type == "cuda":
+                enable_kernel(model.config.hidden_size // model.config.num_attention_heads, dtype, world.device)
         room, order = self._room(model, dtype), Order.of(run)
         placed = self._place(model, dtype)
         self.updates = Updates(objective, order, room, world.rank, world.size)

@@ -1,0 +1,46 @@
+"""From a wheel, outside the checkout."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from cluster import Cluster
+from support import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_wheel_makes_a_project_that_trains_here_and_on_slurm(lab):
+    def run(*command, **options):
+        result = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+        assert result.returncode == 0, result.stdout
+        return result.stdout
+
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "wheel", ROOT)
+    run(sys.executable, "-m", "venv", "--without-pip", "elsewhere")
+    python = Path("elsewhere/bin/python").absolute()
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *Path("wheel").iterdir())
+    # The dependencies, but not the checkout, which only a .pth file there points to.
+    (packages,) = Path("elsewhere/lib").glob("*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(ROOT) not in run(python, "-c", "import textkiln; print(textkiln.SNAKEFILE)")
+
+    run(python.with_name("textkiln"), "init", project := lab.path / "mitt språk")
+    shorter = {
+        "quick-start": {"steps": 4, "validation": {"examples": 4}, "evaluation": {"test_examples": 4, "samples": 0}}
+    }
+    shorter["quick-start"]["resources"] = {"gpus_per_node": 0, "memory": "4G"}
+    config = ["--config", f"runs={json.dumps(shorter)}"]
+    assert "train_tokenizer" in run(python, "-m", "snakemake", "shards", "--cores", "2", *config, cwd=project)
+    slurm = Cluster(lab)
+    try:
+        polling = ["--slurm-init-seconds-before-status-checks", "1", "--seconds-between-status-checks", "1"]
+        command = [python, ROOT / "tests/fast_snakemake.py", "export", "--profile", "profiles/slurm", *polling, *config]
+        run(*command, cwd=project, env=slurm.environment)
+        assert len(slurm.jobs("train_run")) == 1
+    finally:
+        slurm.close()
+    assert (project / "results/runs/quick-start/model/model.safetensors").exists()
