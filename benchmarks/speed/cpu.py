@@ -160,7 +160,8 @@ class Rows:
             flags = (
                 f"--cpu --batch-size {_SMALL['batch_size']} --max-update {_SMALL['steps']} --num-workers 1 "
                 "--optimizer adam --adam-betas (0.9,0.98) --adam-eps 1e-6 --weight-decay 0.01 --lr 1e-5 --dropout 0.1 "
-                "--attention-dropout 0.1 --log-format json --log-interval 10 --no-save --disable-validation"
+                "--attention-dropout 0.1 --log-format json --log-interval 10 --no-save --disable-validation "
+                "--valid-subset train"
             )
             log = run(self._fairseq / "fairseq-train", *_fairseq_flags(128), *model, *flags.split(), threads=2)
             lines = [json.loads(line[line.index("{") :]) for line in log.splitlines() if "train_inner" in line][1:]

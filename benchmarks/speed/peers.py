@@ -18,7 +18,7 @@ def run(*command: Any, threads: int = 1) -> str:
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
     result = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
     if result.returncode:
-        sys.exit(f"{command[0]} has failed:\n{result.stdout}{result.stderr}")
+        sys.exit(f"{command[0]} has failed:\n{result.stderr}")
     return result.stdout
 
 

@@ -17,16 +17,17 @@ def shuffle_sentences(tokens: np.ndarray, starts: np.ndarray, share: float, rand
     order = np.arange(len(starts))
     moving = random.permutation(len(starts))[: math.ceil(share * len(starts))]
     order[np.sort(moving)] = moving
-    lengths = np.diff(starts, append=len(tokens))[order]
-    return tokens[np.repeat(starts[order] - (np.cumsum(lengths) - lengths), lengths) + np.arange(len(tokens))]
+    edges = [*starts.tolist(), len(tokens)]
+    return np.concatenate([tokens[edges[sentence] : edges[sentence + 1]] for sentence in order.tolist()])
 
 
 def span_lengths(budget: int, mean: float, random: np.random.Generator) -> np.ndarray:
     """Poisson lengths that add up to the budget exactly: the last is shortened."""
     lengths = np.zeros(0, np.int64)
-    while lengths.sum() < budget:
+    totals = lengths
+    while budget and (not len(totals) or totals[-1] < budget):
         lengths = np.concatenate([lengths, random.poisson(mean, int(1.5 * budget / mean) + 8)])
-    totals = np.cumsum(lengths)
+        totals = lengths.cumsum()
     if budget:
         last = totals.searchsorted(budget)
         lengths = lengths[: last + 1]
@@ -42,14 +43,13 @@ def infill(
     lengths = span_lengths(math.ceil(round(settings.mask_share * units, 9)), settings.mean_span_length, random)
     spans = lengths[lengths > 0]
     chosen = random.choice(units, len(spans), replace=False)
-    edges = np.append(unit_starts, len(tokens))
+    edges = np.concatenate([unit_starts, [len(tokens)]])
     first, end = edges[chosen], edges[np.minimum(chosen + spans, units)]
     # A token is deleted if it lies in a span behind its first place. So a span that begins inside another loses
     # its mask, as in fairseq.
-    depth = np.bincount(first + 1, minlength=len(tokens) + 1) - np.bincount(end, minlength=len(tokens) + 1)
-    deleted = np.cumsum(depth[:-1]) > 0
-    masked = np.zeros(len(tokens), bool)
-    masked[first] = True
+    reach = np.zeros(len(tokens) + 1, np.int64)
+    reach[first + 1] = end
+    deleted, masked = np.maximum.accumulate(reach[:-1]) > np.arange(len(tokens)), reach[1:] > 0
     if settings.masks_per_span == "each-token":
         masked |= deleted
     else:
@@ -57,9 +57,9 @@ def infill(
         tokens, masked = tokens[kept], masked[kept]
 
     insertions = len(lengths) - len(spans) + math.ceil(round(settings.insert_share * len(deleted), 9))
-    old = np.ones(len(tokens) + insertions, bool)
-    old[random.choice(len(old), insertions, replace=False)] = False
-    spread_tokens, spread_masked = np.zeros(len(old), np.int64), ~old
+    spread_tokens, spread_masked = (np.zeros(len(tokens) + insertions, kind) for kind in (np.int64, bool))
+    spread_masked[random.choice(len(spread_masked), insertions, replace=False)] = True
+    old = ~spread_masked
     spread_tokens[old], spread_masked[old] = tokens, masked
     return spread_tokens, spread_masked
 
@@ -71,10 +71,12 @@ class Denoising(EncoderDecoder):
         super().__init__(run)
         assert isinstance(run.settings.objective, Settings)
         self.settings = run.settings.objective
+        self._ends = np.array([self.vocabulary.bos]), np.array([self.vocabulary.eos])
 
     def _wrap(self, tokens: np.ndarray) -> np.ndarray:
         # Only insertions can make a source longer than its target. What is cut then is hidden like a span.
-        return np.concatenate([[self.vocabulary.bos], tokens[: self.max_length - 2], [self.vocabulary.eos]])
+        first, last = self._ends
+        return np.concatenate([first, tokens[: self.max_length - 2], last])
 
     def _corrupt(self, row: Row, random: np.random.Generator) -> np.ndarray:
         settings, tokens = self.settings, row.tokens["text"]
@@ -88,7 +90,7 @@ class Denoising(EncoderDecoder):
         if settings.random_token_share:
             replaced = masked & (random.random(len(tokens)) < settings.random_token_share)
             tokens[replaced] = random.integers(1, self.vocabulary.size, replaced.sum())
-        if len(tokens) and random.random() < settings.rotate:
+        if settings.rotate and len(tokens) and random.random() < settings.rotate:
             tokens = np.roll(tokens, -random.integers(len(tokens)))
         return self._wrap(tokens)
 

@@ -70,5 +70,6 @@ class Shape:
         lengths = np.array([len(row) for row in rows])
         real = np.arange(self.padded(int(lengths.max()))) < lengths[:, None]
         padded = np.full(real.shape, value, np.int64)
-        padded[real] = np.concatenate(rows)
+        for line, row in zip(padded, rows, strict=True):
+            line[: len(row)] = row
         return padded, real

@@ -2,13 +2,25 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
 from textkiln.shards.dataset import Examples, Row
 
 # Held-out noise is the same in every run. No run has this seed, as theirs have 32 bits.
 HELD_OUT_SEED = 2**32
+
+
+class _Key(ISeedSequence):
+    """The same as Philox's `key`, with which it would first gather entropy that it does not use."""
+
+    def __init__(self, *words: int) -> None:
+        self._words = words
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint64) -> np.ndarray:
+        return np.array(self._words, dtype)
 
 
 @dataclass
@@ -28,7 +40,7 @@ class Draw:
 
     @cached_property
     def random(self) -> np.random.Generator:
-        return np.random.Generator(np.random.Philox(key=np.array([self.seed, self.position], np.uint64)))
+        return np.random.Generator(np.random.Philox(_Key(self.seed, self.position)))
 
     def distant_row(self) -> Row:
         """The row that lies furthest from this one."""
