@@ -7,7 +7,7 @@ run: install
 	$(BIN)/snakemake --cores all
 
 test: install
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 # Slurm, signals, compiling and large pretrained models. Much of this waits, so more of it runs at once.
 test-slow: install

@@ -18,6 +18,7 @@ class Cluster:
         if os.geteuid() or not all(shutil.which(tool, path="/usr/sbin:/usr/bin") for tool in tools):
             unavailable(f"root and {', '.join(tools)}")
         self.lab, self.controllers = lab, []
+        (lab.path / "controller.log").touch()
         self.path = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))  # short, as it holds sockets
         subprocess.run([SANDBOX, "up", self.path, *options], check=True, stdout=subprocess.DEVNULL)
         self.environment = os.environ | {

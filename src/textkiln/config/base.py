@@ -45,7 +45,7 @@ def _size(bare_unit: int) -> BeforeValidator:
 
 def slurm_seconds(text: str) -> int | None:
     """Read one of Slurm's time formats: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+    if not (match := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text)):
         return None
     fields = [int(field) for field in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)

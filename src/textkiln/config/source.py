@@ -28,7 +28,7 @@ def _check_size(path: Path) -> None:
     values = 0
     opened: list[tuple[str | None, int]] = []
     aliased: dict[str | None, int] = {}
-    for event in YAML(typ="safe", pure=True).parse(path):
+    for event in YAML(typ="safe", pure=True).parse(path.read_bytes()):
         if isinstance(event, AliasEvent):
             values += aliased.get(event.anchor, 1)
         elif isinstance(event, NodeEvent):

@@ -57,7 +57,7 @@ def read_csv(file: RawFile, lines: Iterator[str], columns: dict[str, str], quoti
             yield from sorted(each, key=lambda reading: -len(reading[1]))
 
     (index, separator), header = _header(file.path, readings(), columns)
-    style = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    style: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
     reader = csv.reader(
         itertools.chain(top[index + 1 :], lines), delimiter=separator, strict=True, quoting=style, skipinitialspace=True
     )

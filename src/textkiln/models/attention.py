@@ -66,7 +66,8 @@ def enable_kernel(head_size: int, dtype: torch.dtype, device: torch.device) -> b
     if dtype.itemsize != 2 or head_size not in _KERNEL_HEAD_SIZES:
         return False
     real = np.arange(200) < np.array([[200], [7], [129]])
-    rows = Packed.of(*(torch.from_numpy(part).to(device) for part in Shape(0, 200, 16).pack(real)), 200)
+    kept, offsets = (torch.from_numpy(part).to(device) for part in Shape(0, 200, 16).pack(real))
+    rows = Packed.of(kept, offsets, 200)
     own = torch.randn(len(rows.kept), 3, 2, head_size, device=device).to(dtype).requires_grad_()
     arguments, direction = (rows, 0.0, draw_keys(device, 2), True, None, None), own[: real.sum(), 0].detach().flatten(1)
     try:

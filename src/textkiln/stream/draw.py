@@ -40,7 +40,7 @@ class Draw:
 
     @cached_property
     def random(self) -> np.random.Generator:
-        return np.random.Generator(np.random.Philox(_Key(self.seed, self.position)))
+        return np.random.Generator(np.random.Philox(_Key(self.seed, self.position)))  # type: ignore[arg-type]
 
     def distant_row(self) -> Row:
         """The row that lies furthest from this one."""
