@@ -1,6 +1,7 @@
 """A small project in a folder, driven through real Snakemake or, for speed, job by job in this process."""
 
 import contextlib
+import copy
 import importlib
 import io
 import json
@@ -153,7 +154,7 @@ class Lab:
         }
 
     def add_run(self, name="tiny", recipe="bart-denoising", **settings):
-        own = dict(RECIPES[recipe])
+        own = copy.deepcopy(RECIPES[recipe])
         self.config["corpora"] |= own.pop("corpora", {})
         run = merge(merge(TINY, own), {"recipe": recipe, **settings}) | {
             key: settings[key] for key in {"data"} & {*settings}

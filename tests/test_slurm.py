@@ -130,7 +130,7 @@ def test_a_node_crash_and_a_killed_rank_cost_only_the_steps_since_the_last_check
     victim = saved_and_beyond(2)
     job_id = slurm.jobs()[0]["JobId"]
     assert re.search(rf"tiny +training +12 of 50 .* RUNNING {job_id} +1\n", slurm.cli("status").stdout)
-    lab.add_run("greedy", resources={"nodes": 2, "gpus_per_node": 9})
+    lab.add_run("greedy", seed=99, resources={"nodes": 2, "gpus_per_node": 9})
     checked = slurm.cli("check")
     assert checked.stdout.count("accepts its requests") == 1 and len(slurm.jobs()) == 1
     assert re.search(r"runs.greedy: Slurm refuses .*--gres=gpu:9.*not available", checked.stderr)

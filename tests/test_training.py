@@ -136,6 +136,7 @@ def score_test_split(run, world):
     objective = objective_of(run)
     torch.manual_seed(0)
     model = objective.build_model().eval()
+    objective.speed_up(model)
     scorer = Scorer(objective, lambda batch: objective.sums(model, batch), Shape(100, objective.max_length), world)
     sample = Sample.of(next(iter(run.datasets.values())), "test", None)
     tally = scorer.score_whole(sample)

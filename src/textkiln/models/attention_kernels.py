@@ -21,7 +21,7 @@ from textkiln.stream.batching import TOKEN_MULTIPLE
 
 Block: TypeAlias = tl.tensor  # or a pointer, or a number that is known only at the launch
 
-# Tile sizes, from a search on an H200. OWN is a multiple of STEP.
+# Tile sizes, not yet tuned on a GPU. OWN is a multiple of STEP.
 TILES = {
     "forward": {"OWN": 128, "STEP": 64, "num_warps": 4, "num_stages": 3},
     "queries": {"OWN": 128, "STEP": 64, "num_warps": 8, "num_stages": 3},

@@ -1,6 +1,7 @@
 """Compiling a model's layers, and keeping what was compiled for the next launch."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,7 @@ class CompileCache:
     def save(self) -> None:
         """If anything has been compiled since the last time."""
         if self._saved != graphs_compiled() and (artifacts := torch.compiler.save_cache_artifacts()):
-            with atomic_file(self._path) as partial:
+            # If the disk is full, the checkpoint says so.
+            with suppress(OSError), atomic_file(self._path) as partial:
                 partial.write_bytes(artifacts[0])
         self._saved = graphs_compiled()

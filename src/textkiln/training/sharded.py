@@ -23,6 +23,10 @@ class Sharded(Placed):
         mesh = init_device_mesh(world.device.type, (world.size,))
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        # T5's position bias lies in its first layers, but is looked up before they run.
+        for name, module in model.named_modules():
+            if name.endswith("relative_attention_bias"):
+                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
         # Layers that share weights, as a tied encoder and decoder do, must stay in one group: the root's.
         for layer in layers_of(model):
             if all(uses[parameter] == 1 for parameter in layer.parameters()):
