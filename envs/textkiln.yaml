@@ -24,8 +24,10 @@ dependencies:
       - sentencepiece==0.2.3
       - sentencex==1.0.32
       - snowballstemmer==3.2.1
+      - tensorboard==2.22.0
       - tokenizers==0.23.3
       - transformers==5.27.1
       - TurkishStemmer==1.3
+      - wandb==0.32.0
       - Whoosh-Reloaded==2.7.5
       - xopen[zstd]==2.1.0

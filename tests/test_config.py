@@ -146,3 +146,8 @@ def test_a_sweep_leaves_out_what_is_excluded(load):
     assert [(run.seed, run.batch_size) for run in load(sweep % 8).runs.values()] == [(1, 4), (2, 4), (3, 4), (3, 8)]
     with pytest.raises(UserError, match="9, which is no swept value of batch_size"):
         load(sweep % 9)
+
+
+def test_leading_zeros_stay_in_text_and_numbers_are_still_numbers(load):
+    run = load("seed: 007\nresources: {account: 0123}").runs["r"]
+    assert (run.seed, run.resources.account) == (7, "0123")

@@ -223,3 +223,32 @@ def test_lower_casing_moves_no_document_to_another_split():
     write_jsonl("a.jsonl", paragraphs()[:100])
     cased, lower = (documents(read("a.jsonl", split={"test": 0.3}, lowercase=flag), "test") for flag in (False, True))
     assert lower == [[sentence.lower() for sentence in document] for document in cased] != cased
+
+
+def test_a_title_that_equals_a_columns_name_is_not_taken_for_the_header():
+    Path("a.csv").write_text("Text\nid,text\n1,One.\n")
+    with pytest.raises(UserError, match="a title above the header 'id, text'"):
+        read("a.csv")
+    Path("b.csv").write_text(",text\n0,text\n1,One.\n")
+    assert documents(read("b.csv")) == [["text"], ["One."]]
+
+
+def test_the_header_of_a_pasted_table_is_no_document():
+    Path("a.csv").write_text("id,text\n1,One.\n\ufeffID,Text\n2,Two.\n")
+    with pytest.raises(UserError, match="the header again"):
+        read("a.csv")
+
+
+def test_a_formulas_error_is_no_document():
+    book = openpyxl.Workbook()
+    for cell in ("text", "One.", "#N/A"):
+        book.active.append([cell])
+    book.save("a.xlsx")
+    with pytest.raises(UserError, match="a formula gives the error #N/A"):
+        read("a.xlsx")
+
+
+def test_a_second_pattern_does_not_put_test_data_into_training():
+    write_jsonl("test.jsonl", TEXTS)
+    for files in (["{split}.jsonl", "*.jsonl"], ["*.jsonl", "{split}.jsonl"]):
+        assert [file.split for file in find_files("c", Corpus(files=files))] == ["test"]

@@ -14,6 +14,8 @@ jobs:
         with:
           path: main
       # The tests read fixtures from ../shared, which are not part of this repository (docs/contributing.md).
+      - if: vars.REFERENCE_DATA_REPOSITORY == ''
+        run: echo "Set the variable REFERENCE_DATA_REPOSITORY." && false
       - uses: actions/checkout@v4
         with:
           repository: ${{ vars.REFERENCE_DATA_REPOSITORY }}

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, NodeEvent
 from ruamel.yaml.nodes import MappingNode
@@ -43,11 +44,25 @@ def _check_size(path: Path) -> None:
             raise UserError(f"{path}, line {event.start_mark.line + 1}: a configuration may have at most {limit}.")
 
 
+class _KeepingZeros(SafeConstructor):
+    """An account 0123 or a label 007 keeps its spelling. A setting that takes a number still reads it as one."""
+
+    def whole_number(self, node: Any) -> Any:
+        return (
+            node.value if node.value.isdigit() and node.value != str(int(node.value)) else self.construct_yaml_int(node)
+        )
+
+
+_KeepingZeros.add_constructor("tag:yaml.org,2002:int", _KeepingZeros.whole_number)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """As YAML 1.2, in which `1e-3` is a number, `no` and `5:00:00` are text, and a repeated key is an error."""
     try:
         _check_size(path)
-        values = YAML(typ="safe", pure=True).load(path)
+        reader = YAML(typ="safe", pure=True)
+        reader.Constructor = _KeepingZeros
+        values = reader.load(path)
     except MarkedYAMLError as error:
         raise UserError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
     except (YAMLError, OSError, ValueError, TypeError) as error:

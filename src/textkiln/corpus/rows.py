@@ -22,12 +22,12 @@ def match(names: Iterable[str], columns: dict[str, str]) -> dict[str, str]:
     exact = list(names)
     if all(name in exact for name in columns.values()):
         return columns
-    loose = {_loosely(name): name for name in exact}
-    found = {role: name if name in exact else loose.get(_loosely(name)) for role, name in columns.items()}
+    loose = {loosely(name): name for name in exact}
+    found = {role: name if name in exact else loose.get(loosely(name)) for role, name in columns.items()}
     return {role: name for role, name in found.items() if name is not None}
 
 
-def _loosely(name: str) -> str:
+def loosely(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
 
 

@@ -57,9 +57,8 @@ def find_files(name: str, corpus: Corpus) -> list[RawFile]:
                 path = partner(path, ".source")
                 if missing := [side for side in (path, partner(path, ".target")) if not side.exists()]:
                     raise UserError(f"{missing[0]} is missing: .source and .target files come in pairs.")
-            found[path.absolute()] = RawFile(
-                str(path), kind, named.get("source"), split and _SPLIT_NAMES[split.lower()]
-            )
+            file = RawFile(str(path), kind, named.get("source"), split and _SPLIT_NAMES[split.lower()])
+            found[path.absolute()] = _merged(found.get(path.absolute(), file), file)
     if corpus.weights and not Path(corpus.weights).expanduser().is_file():
         raise UserError(f"corpora.{name}.weights: there is no file '{corpus.weights}'.")
     if corpus.weights and len(found) > 1:
@@ -67,6 +66,14 @@ def find_files(name: str, corpus: Corpus) -> list[RawFile]:
             f"corpora.{name}.weights follows the rows of one file, but there are {len(found)}. Use a column."
         )
     return sorted(found.values(), key=lambda file: file.path)
+
+
+def _merged(first: RawFile, second: RawFile) -> RawFile:
+    """What two patterns say of one file."""
+    for one, other in ((first.source, second.source), (first.split, second.split)):
+        if one and other and one != other:
+            raise UserError(f"{first.path}: one pattern in `files` takes it for '{one}', and another for '{other}'.")
+    return second._replace(source=first.source or second.source, split=first.split or second.split)
 
 
 def partner(path: Path, side: str) -> Path:

@@ -7,37 +7,66 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
-from textkiln.corpus.rows import MOST_CHARACTERS, TOO_LONG, RawRow, match, missing
+from textkiln.corpus.rows import MOST_CHARACTERS, TOO_LONG, RawRow, loosely, match, missing
 from textkiln.corpus.sources import RawFile
 from textkiln.errors import UserError, suggest
 
 _LINES_ABOVE_HEADER = 30
 
 
+class _Failed(str):
+    """A workbook's cell that holds an error, such as #N/A, in place of a value."""
+
+
 def _header(where: str, readings: Iterable[tuple[Any, list[str]]], columns: dict[str, str]) -> tuple[Any, list[str]]:
     """The first reading that names all columns, with what it came with."""
     nearest: list[str] = []
+    alone = None
     for place, cells in readings:
+        named = [cell for cell in cells if cell]
         if len(match(cells, columns)) == len(columns):
-            return place, cells
-        if len(nearest) < 2 and len(named := [cell for cell in cells if cell]) > len(nearest):
+            if len(named) > 1 and not alone:
+                return place, cells
+            if alone and len(named) > 1 and all(cell.strip().isidentifier() for cell in named):
+                raise UserError(
+                    f"{where}: is the header '{''.join(alone[1])}', or is that a title above the header "
+                    f"'{', '.join(named)}'? Remove the title, or give the table's only column another name."
+                )
+            alone = alone or (place, cells)
+        if len(nearest) < 2 and len(named) > len(nearest):
             nearest = named
+    if alone:
+        return alone
     raise UserError(f"{where}: {missing(nearest, columns)}.")
+
+
+def _is_header(cells: list[str], spelt: list[str]) -> bool:
+    return len(cells) == len(spelt) and all(
+        len(cell) < 200 and loosely(cell.lstrip("\ufeff").strip('"')) == name
+        for cell, name in zip(cells, spelt, strict=True)
+    )
 
 
 def _body(
     where: str, header: list[str], rows: Iterable[tuple[int, list[str]]], columns: dict[str, str]
 ) -> Iterator[RawRow]:
     found = match(header, columns)
-    if twice := [name for name in found.values() if header.count(name) > 1]:
+    spelt = list(map(loosely, header))
+    if twice := [
+        name
+        for role, name in found.items()
+        if header.count(name) > 1 or (name != columns[role] and spelt.count(loosely(name)) > 1)
+    ]:
         raise UserError(f"{where}: two columns are named '{twice[0]}'.")
     positions = {role: header.index(name) for role, name in found.items()}
     for number, cells in rows:
         if not "".join(cells).strip():
             yield RawRow(number, dict.fromkeys(positions))
+        elif errors := [cells[at] for at in positions.values() if at < len(cells) and isinstance(cells[at], _Failed)]:
+            yield RawRow(number, {}, f"a formula gives the error {errors[0]}")
         elif len(cells) <= max(positions.values()) or "".join(cells[len(header) :]).strip():
             yield RawRow(number, {}, f"{len(cells)} fields where the header has {len(header)}")
-        elif len(header) > 1 and cells == header:  # where tables were pasted together
+        elif len(header) > 1 and _is_header(cells, spelt):  # where tables were pasted together
             yield RawRow(number, {}, "the header again")
         else:
             yield RawRow(number, {role: cells[position] for role, position in positions.items()})
@@ -73,6 +102,7 @@ def read_csv(file: RawFile, lines: Iterator[str], columns: dict[str, str], quoti
             cause = TOO_LONG if "field limit" in str(error) else error
             raise UserError(
                 f"{file.path}, line {number}: a quoted field does not close properly ({cause}). "
+                "Nothing, not even a space, may follow a closing quote. "
                 "If quotes are ordinary text in this file, give its corpus `quoting: false`."
             ) from None
 
@@ -116,10 +146,13 @@ def _read_sheet(path: str, sheets: dict[str, Any], columns: dict[str, str], want
 def _cells(sheet: Any) -> Iterator[tuple[int, list[str]]]:
     from openpyxl.utils.escape import unescape
 
-    def as_shown(value: Any) -> str:
+    def as_shown(cell: Any) -> str:
+        value = cell.value
+        if cell.data_type == "e":
+            return _Failed(value)
         if isinstance(value, bool):
             return str(value).upper()
         return "" if value is None else unescape(value) if isinstance(value, str) else str(value)
 
     sheet.reset_dimensions()  # some programs record too few rows
-    return enumerate((list(map(as_shown, row)) for row in sheet.iter_rows(values_only=True)), 1)
+    return enumerate((list(map(as_shown, row)) for row in sheet.iter_rows()), 1)

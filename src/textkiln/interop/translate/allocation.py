@@ -145,6 +145,8 @@ def batch_size(per_pass: int, passes: int, resources: dict[str, Any], notes: Not
         notes.to_do.append(
             "batch_size assumes one GPU a node. If there were more, give the launcher's flags or --sbatch."
         )
+    if ranks > 1 and "gpus_per_node" not in resources:
+        notes.to_do.append(f"Set resources.nodes and resources.gpus_per_node: the command ran on {ranks} GPUs.")
     ranks = ranks or resources.get("nodes", 1) * resources.get("gpus_per_node", 1)
     notes.remarks.append(f"batch_size is {per_pass} a pass x {passes} pass(es) x {ranks} GPU(s).")
     return per_pass * passes * ranks

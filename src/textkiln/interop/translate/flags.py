@@ -11,7 +11,7 @@ from textkiln.errors import UserError
 
 FILL_IN = "FILL-IN"
 OWN_FOLDERS = "results go under results/runs/, and the same command continues a run"
-NO_TRACKING = "the log is metrics.jsonl; there is no tracking service"
+NO_TRACKING = "the log is metrics.jsonl; the run's setting `tracking` mirrors it to TensorBoard or W&B"
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _VARIABLE = re.compile(r"\$[\w{(]|`")

@@ -162,6 +162,8 @@ def translate(program: str, words: list[str], resources: dict[str, Any], notes: 
             },
         }
         corpus = _corpus(flags, program, recipe)
+        if "generation" in run and run["generation"]["beams"] is ...:
+            flags.notes.remarks.append(f"No beams are given, so it decodes as {recipe} does: check `generation`.")
         flags.needless("output-dir eval-dir overwrite-output-dir logging-dir", OWN_FOLDERS)
         flags.needless("do-train do-eval do-predict predict-with-generate", "every run is trained, exported and scored")
         flags.needless("model-type encoder-decoder", "the kind of model is found from its config")
