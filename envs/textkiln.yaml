@@ -15,6 +15,7 @@ dependencies:
       - protobuf==7.37.1
       - pyarrow==27.0.0
       - pydantic==2.14.4
+      - RapidFuzz==4.0.1
       - regex==2026.12.23
       - rich==15.0.0
       - rouge_score==0.1.2

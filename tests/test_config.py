@@ -58,6 +58,7 @@ def test_durations(text, minutes):
         ("steps: many", "line 10: runs.r.steps: .*'many'"),
         ("tokenizer: t", "line 10: .*duplicate key"),
         ("model: {width: 100}", "multiple of heads"),
+        ("model:\n\tlayers: 2", "line 11: indent with spaces"),
         ("model: 3", "should be a block"),
         ("steps: 600_000", "reaches zero at step 500000"),
         ("steps: 5\nepochs: 1", "either steps or epochs"),
@@ -148,6 +149,14 @@ def test_a_sweep_leaves_out_what_is_excluded(load):
         load(sweep % 9)
 
 
-def test_leading_zeros_stay_in_text_and_numbers_are_still_numbers(load):
-    run = load("seed: 007\nresources: {account: 0123}").runs["r"]
-    assert (run.seed, run.resources.account) == (7, "0123")
+def test_what_looks_like_a_number_keeps_its_spelling_in_text_and_is_a_number_elsewhere(load):
+    base = BASE.replace("c: {", "2024_01: {sheet: 2026-01-31, ").replace(": c", ": [2024_01]")
+    project = load("seed: 007\nresources: {account: 0123, env: {A: 1.10}}\nsweep: {steps: [1_000]}", base)
+    run = project.runs["r_steps-1000"]
+    assert (run.seed, run.resources.account, run.resources.env) == (7, "0123", {"A": "1.10"})
+    assert (list(run.data), project.corpora["2024_01"].sheet) == (["2024_01"], "2026-01-31")
+
+
+def test_a_python_or_an_image_may_lie_in_the_home_folder(load):
+    command = load("resources: {python: ~/python, image: $HOME/a.sif}").runs["r"].resources.python_command
+    assert command[-2:] == [str(Path.home() / "a.sif"), str(Path.home() / "python")]

@@ -124,6 +124,7 @@ def test_sentences_are_split_by_language():
     text = "Sie kam am 3. Oktober nach Berlin. Es regnete."
     assert split_sentences(text, "de") == ["Sie kam am 3. Oktober nach Berlin.", " Es regnete."]
     assert len(split_sentences(text, "en")) == 3
+    assert {len(split_sentences(text, spelling)) for spelling in ("DE", "de-DE", "de_AT", "German")} == {2}
     assert split_sentences("你好。我是谁？好的", "zh") == ["你好。", "我是谁？", "好的"]
 
 
@@ -181,6 +182,8 @@ def test_labels_and_weights_are_read_as_spreadsheets_write_them():
         ("a.txt", "Sjon".encode("utf-16-le"), "a.txt is not utf-8 text.*`encoding`"),
         ("a.xlsx", b"text\na\n", "cannot be read as an Excel workbook"),
         ("a.csv", b"id,text\n1,a\nid,text\n", "line 3: the header again"),
+        ("a.json", b'[\n {"text": "a"}\n]', "line 1: .*no array"),
+        ("a.csv", b"", "a.csv is empty"),
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
         ("a.dat", b"a", "Set corpora.c.format"),
     ],
@@ -252,3 +255,52 @@ def test_a_second_pattern_does_not_put_test_data_into_training():
     write_jsonl("test.jsonl", TEXTS)
     for files in (["{split}.jsonl", "*.jsonl"], ["*.jsonl", "{split}.jsonl"]):
         assert [file.split for file in find_files("c", Corpus(files=files))] == ["test"]
+
+
+def test_commas_in_a_table_of_one_column_are_text_unless_they_make_columns():
+    Path("a.csv").write_text('text\nWell, then.\n"One; two."\nYes,\n')
+    assert documents(read("a.csv")) == [["Well, then."], ["One; two."], ["Yes,"]]
+    Path("a.csv").write_text("text\n1,One.\n2,Two.\n")
+    with pytest.raises(UserError, match="line 2: 2 fields where the header has 1"):
+        read("a.csv")
+
+
+def test_stray_quotes_in_a_tsv_file_do_not_merge_rows_unnoticed():
+    Path("a.tsv").write_text('id\ttext\n1\t"Wait.\n2\tGo on."\n')
+    with pytest.raises(UserError, match=r"line 2: is this one quoted field .* or several rows"):
+        read("a.tsv")
+    assert documents(read("a.tsv", quoting=False)) == [['"Wait.'], ['Go on."']]
+    assert len(documents(read("a.tsv", quoting=True))) == 1
+
+
+def test_rows_without_their_empty_last_fields_are_kept_and_named(caplog):
+    Path("a.csv").write_text("text,note\nOne.,x\nTwo.\nThree.")
+    assert documents(read("a.csv")) == [["One."], ["Two."], ["Three."]]
+    assert "a.csv, line 3: 1 field where the header has 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", b"text,stars\nOne.,5\nTw"),
+        ("a.csv", b'stars,text\n5,One.\n4,"Two, an'),
+        ("a.txt", "One.\n\nTvå".encode()[:-1]),
+    ],
+    ids=["fields", "quote", "character"],
+)
+def test_a_cut_last_line_is_named_or_counted(name, content):
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=r"line 3: .*cut short"):
+        read(name)
+    record = read(name, on_error="skip")
+    assert (documents(record), record["dropped"]["bad row"]) == ([["One."]], 1)
+
+
+def test_paths_are_read_as_a_shell_reads_them(tmp_path, monkeypatch):
+    write_jsonl(path := tmp_path / "mina böcker [2026]" / "sv_train.jsonl", TEXTS)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SCRATCH", str(path.parent))
+    for pattern in ("~/mina böcker [2026]/{source}_*.jsonl", "$SCRATCH/{source}_[st]rain.jsonl"):
+        assert [(file.path, file.source) for file in find_files("c", Corpus(files=pattern))] == [(str(path), "sv")]
+    with pytest.raises(UserError, match="no file matches '~data/x'"):
+        read("~data/x")

@@ -16,6 +16,15 @@ FORMAT_VERSION = 1
 PARTIAL = ".partial-"
 
 
+def expanded(name: str) -> str:
+    """As a shell would read it, with `~` and variables. What is not known stays as it is."""
+    return os.path.expandvars(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+def local_path(name: str) -> Path:
+    return Path(expanded(name))
+
+
 def digest(value: Any) -> str:
     """A short, stable name for any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

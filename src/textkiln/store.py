@@ -25,14 +25,14 @@ PRETRAINED_RECORD = "origin.json"
 
 # Raise a number when the stage's code gives another result: that, and no other change of code, reruns the stage.
 STAGE_VERSIONS = {
-    "corpus": 2,
+    "corpus": 3,
     "tokenizer": 1,
     "shards": 1,
     "examples": 1,
     "train": 1,
     "evaluate": 2,
     "generate": 1,
-    "score": 2,
+    "score": 3,
     "report": 2,
 }
 

@@ -19,6 +19,8 @@ def _duration(seconds: float) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tabulate import tabulate
+
     from textkiln.config.run import launched_as
     from textkiln.reporting.status import Status, queue, status_of
 
@@ -45,9 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         speed = f"{status.tokens_per_second:,.0f}" if status.tokens_per_second else "-"
         left = _duration(status.seconds_left) if status.seconds_left else "-"
         rows.append((status.name, status.state, step, loss, speed, left, status.slurm or "-", str(status.restarts)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True))
     for name in changed:
         print(f"\n{name} is shown as it was launched. With today's configuration and data, it is another run.")
     for status in (status for status in statuses if status.cause):

@@ -69,7 +69,7 @@ def _name(value: str) -> str:
 
 
 def as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
 def one_or_more(kind: Any) -> BeforeValidator:

@@ -78,13 +78,14 @@ class Corpus(Settings):
     """By default, from each file's extension."""
     encoding: str = "utf-8"
     """Of text files. A byte-order mark is fine."""
-    quoting: bool = True
-    """Set it to false for a CSV or TSV file in which quotes are ordinary text."""
+    quoting: bool | None = None
+    """Whether quotes enclose fields in a CSV or TSV file, or are ordinary text. By default they enclose, and a field
+    that could as well be several rows is an error."""
     sheet: str | None = None
     """Of a workbook in which several have the columns."""
     language: str | None = None
-    """An ISO 639 code, for splitting sentences and for stemming in scores. By default a file's `{source}`, or
-    English."""
+    """An ISO 639 code such as `de` or `de-AT`, for splitting sentences and for stemming in scores. By default a file's
+    `{source}`, or English."""
     columns: Columns = Columns(text="text")
     """The column for each role; by default `{text: text}`. Case and spaces around a name do not matter."""
     weights: str | None = None

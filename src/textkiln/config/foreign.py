@@ -9,6 +9,7 @@ from pydantic import Field, WithJsonSchema, model_validator
 from textkiln.config.base import Positive, Settings, as_list
 from textkiln.config.data import About, Split
 from textkiln.errors import UserError
+from textkiln.files import local_path
 
 BINARISED_FORMATS = ("fairseq", "megatron")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
@@ -21,7 +22,7 @@ def _entries(files: Any, separator: str | None) -> Any:
         return files
     entries: list[str] = []
     for entry in map(str, files):
-        whole = len(entry) < 256 and (Path(entry).expanduser().is_dir() or Path(f"{entry}.idx").expanduser().exists())
+        whole = len(entry) < 256 and (local_path(entry).is_dir() or local_path(f"{entry}.idx").exists())
         entries += [entry] if whole and entry else filter(None, map(str.strip, entry.split(separator)))
     return entries
 
@@ -88,13 +89,13 @@ class Binarised(Settings):
 
 
 def is_checkpoint(name: str) -> bool:
-    path = Path(name).expanduser()
+    path = local_path(name)
     return path.suffix == ".pt" or (path / _MEGATRON_TRACKER).exists() or any(path.glob("mp_rank_*"))
 
 
 def checkpoint_file(name: str) -> Path:
     """The file itself, or the one in Megatron's folder of checkpoints or of one iteration."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     if (tracker := path / _MEGATRON_TRACKER).exists():
         newest = tracker.read_text(encoding="utf-8-sig").strip()
         path /= f"iter_{int(newest):07d}" if newest.isdecimal() else newest
@@ -109,6 +110,6 @@ def checkpoint_file(name: str) -> Path:
 
 def lacks_tokenizer(name: str) -> bool:
     """Whether this `init_from` is a checkpoint, or a Transformers folder of a model alone."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     has_one = any(any(path.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model"))
     return is_checkpoint(name) or ((path / "config.json").exists() and not has_one)

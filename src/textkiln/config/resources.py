@@ -4,9 +4,10 @@ import shlex
 import sys
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from textkiln.config.base import Count, Megabytes, Minutes, Settings, Strings, Whole
+from textkiln.files import expanded
 
 
 def _words(value: Any) -> Any:
@@ -14,6 +15,7 @@ def _words(value: Any) -> Any:
 
 
 Words = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=str | list[str])]
+Expanded = Annotated[str, AfterValidator(expanded)]
 
 
 class Placement(Settings):
@@ -66,13 +68,13 @@ class Resources(Placement):
     """Variables for the ranks."""
     setup: Strings = []
     """Shell lines that run on each node, in a login shell, before its ranks start."""
-    image: str | None = None
+    image: Expanded | None = None
     """An Apptainer image in which the ranks run. Its Python needs textkiln."""
     prefix: Words = []
     """A command in front of each node's launcher, for other kinds of container."""
-    python: str | None = None
+    python: Expanded | None = None
     """By default the workflow's own, or in an image its `python3`."""
-    fairseq_python: str | None = None
+    fairseq_python: Expanded | None = None
     """For the ranks of `engine: fairseq`, in place of the one that `--sdm conda` builds."""
 
     @model_validator(mode="after")

@@ -157,7 +157,8 @@ class Tracking(Settings):
 
 def _data(value: Any) -> Any:
     value = as_list(value)
-    return dict.fromkeys(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
+    is_of_names = isinstance(value, list) and all(isinstance(name, str | int | float) for name in value)
+    return dict.fromkeys(map(str, value)) if is_of_names else value
 
 
 _AS_SHARES = BeforeValidator(_data, json_schema_input_type=str | list[str] | dict[str, Positive | None])

@@ -44,16 +44,32 @@ def _check_size(path: Path) -> None:
             raise UserError(f"{path}, line {event.start_mark.line + 1}: a configuration may have at most {limit}.")
 
 
-class _KeepingZeros(SafeConstructor):
-    """An account 0123 or a label 007 keeps its spelling. A setting that takes a number still reads it as one."""
+class _Spelt:
+    """A number that keeps its spelling where a setting takes text: an account 0123, a column 1.10, a run 2024_01."""
 
-    def whole_number(self, node: Any) -> Any:
-        return (
-            node.value if node.value.isdigit() and node.value != str(int(node.value)) else self.construct_yaml_int(node)
-        )
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
 
 
-_KeepingZeros.add_constructor("tag:yaml.org,2002:int", _KeepingZeros.whole_number)
+class _SpeltInt(_Spelt, int): ...
+
+
+class _SpeltFloat(_Spelt, float): ...
+
+
+class _KeepingSpelling(SafeConstructor):
+    def number(self, node: Any) -> _Spelt:
+        is_whole = node.tag.endswith("int")
+        value = _SpeltInt(self.construct_yaml_int(node)) if is_whole else _SpeltFloat(self.construct_yaml_float(node))
+        value.spelling = node.value
+        return value
+
+
+_KeepingSpelling.add_constructor("tag:yaml.org,2002:int", _KeepingSpelling.number)
+_KeepingSpelling.add_constructor("tag:yaml.org,2002:float", _KeepingSpelling.number)
+_KeepingSpelling.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -61,10 +77,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         _check_size(path)
         reader = YAML(typ="safe", pure=True)
-        reader.Constructor = _KeepingZeros
+        reader.Constructor = _KeepingSpelling
         values = reader.load(path)
     except MarkedYAMLError as error:
-        raise UserError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
+        problem = "indent with spaces, as YAML allows no tabs." if "'\\t'" in str(error.problem) else error.problem
+        raise UserError(f"{path}, line {error.problem_mark.line + 1}: {problem}") from None
     except (YAMLError, OSError, ValueError, TypeError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
     if not isinstance(values, dict | None):

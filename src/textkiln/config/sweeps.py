@@ -86,5 +86,6 @@ def _nested(dotted: str, value: Any) -> dict[str, Any]:
 
 
 def _slug(value: Any) -> str:
-    text = str(value).lower() if isinstance(value, bool | None) else str(value)
+    """Numbers are named by their value, so that spelling one otherwise renames no run."""
+    text = str(value).lower() if isinstance(value, bool | None) else value if isinstance(value, str) else repr(value)
     return re.sub(r"[^\w.]+", "-", text).strip("-.")

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from textkiln.config.data import PretrainedTokenizer
 from textkiln.config.foreign import Binarised
+from textkiln.corpus.sources import fixed_folder
 from textkiln.errors import UserError
+from textkiln.files import local_path
 
 _DICTIONARY = "dict.txt"
 # fairseq reads train1, train2 and so on along with train.
@@ -28,8 +30,11 @@ class Pair(NamedTuple):
 
 
 def _matches(pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
-    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if (path := local_path(pattern)).exists():
+        return [path]
+    folder = fixed_folder(path)
+    names = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+    return sorted(folder / name for name in names)
 
 
 def _folders(name: str, corpus: Binarised) -> list[Path]:

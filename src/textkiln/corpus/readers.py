@@ -13,24 +13,25 @@ from pathlib import Path
 from xopen import xopen
 
 from textkiln.config.data import Corpus
-from textkiln.corpus.rows import MOST_CHARACTERS, TOO_LONG, RawRow, match, missing
+from textkiln.corpus.delimited import read_csv
+from textkiln.corpus.rows import MOST_CHARACTERS, TOO_LONG, CutShort, RawRow, match, missing
 from textkiln.corpus.sources import RawFile, partner
-from textkiln.corpus.spreadsheets import read_csv, read_workbook
+from textkiln.corpus.workbooks import read_workbook
 from textkiln.errors import UserError
 
 # JSON may spell each character as \uXXXX.
 _LONGEST_JSON_LINE = 6 * MOST_CHARACTERS
 
 
-class _CutShort(Exception):
-    """With the file and the first line that is lost."""
-
-
 def read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
+    row = None
     try:
-        yield from _read_rows(file, corpus)
-    except _CutShort as cut:
-        yield RawRow(cut.args[1], {}, f"{Path(cut.args[0]).name} is cut short here, and the rest is lost")
+        for row in _read_rows(file, corpus):
+            yield row
+    except CutShort as cut:
+        path, line = cut.args
+        # A cut among the lines that are searched for a header takes them all along.
+        yield RawRow(line if row else 1, {}, f"{Path(path).name} is cut short here, and the rest is lost")
 
 
 def _read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
@@ -70,12 +71,16 @@ def _lines(file: RawFile, encoding: str, newline: str | None = None) -> Iterator
                 yield line
     except UserError:
         raise
-    except UnicodeError:
+    except UnicodeError as error:
+        if count and "unexpected end of data" in str(error):  # within a character
+            raise CutShort(file.path, count + 1) from None
+        where = f" after line {count}" if count > 1 else ""
         raise UserError(
-            f"{file.path} is not {encoding} text. Give its corpus the setting `encoding`, such as cp1252 or utf-16."
+            f"{file.path} is not {encoding} text{where}. "
+            "Give its corpus the setting `encoding`, such as cp1252 or utf-16."
         ) from None
     except EOFError:
-        raise _CutShort(file.path, count + 1) from None
+        raise CutShort(file.path, count + 1) from None
     except Exception as error:  # each decompressor has exception types of its own
         raise UserError(f"{file.path} cannot be read after line {count}; is it damaged? ({error})") from None
 
@@ -85,12 +90,12 @@ def _jsonl(lines: Iterator[str], columns: dict[str, str]) -> Iterator[RawRow]:
         if line.isspace():
             continue
         try:
-            record = json.loads(line, strict=False)
+            record = json.loads(line, strict=False) if line.lstrip()[0] != "[" else None
         except (ValueError, RecursionError) as error:
             yield RawRow(number, {}, f"not a complete JSON object ({getattr(error, 'msg', error)})")
             continue
         if not isinstance(record, dict):
-            yield RawRow(number, {}, "not a JSON object; the file should have one object on each line")
+            yield RawRow(number, {}, "not a JSON object; the file should have one on each line, and no array")
         elif len(found := match(record, columns)) < len(columns):
             yield RawRow(number, {}, missing(record, columns))
         else:

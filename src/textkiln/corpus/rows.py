@@ -9,6 +9,10 @@ MOST_CHARACTERS = 16_000_000
 TOO_LONG = f"over {MOST_CHARACTERS:,} characters, the limit for a document"
 
 
+class CutShort(Exception):
+    """With the file and the first line that is lost."""
+
+
 class RawRow(NamedTuple):
     line: int
     """In a Parquet file or a sheet, the row's number."""

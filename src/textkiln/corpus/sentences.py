@@ -4,6 +4,8 @@ import re
 
 import sentencex
 
+from textkiln.config.languages import language_code
+
 # sentencex takes quadratic time within a paragraph, so a long text is fed to it in windows.
 _WINDOW = 8000
 # White space, and an opening quote that sentencex leaves with the sentence before.
@@ -14,7 +16,7 @@ _FIRST_WIDE_CHARACTER = "\u3000"
 def split_sentences(text: str, language: str) -> list[str]:
     """White space goes to the sentence after it, where a tokenizer expects it."""
     sentences: list[str] = []
-    start = 0
+    start, language = 0, language_code(language)
     while start < len(text):
         window = text[start : start + _WINDOW]
         cuts = _cuts(window, language)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from textkiln.config.data import Corpus
 from textkiln.errors import UserError
+from textkiln.files import local_path
 
 EXAMPLE = "example:python-reference"
 
@@ -44,9 +45,9 @@ def find_files(name: str, corpus: Corpus) -> list[RawFile]:
             assert spec and spec.origin
             found[Path(spec.origin)] = RawFile(spec.origin, "pydoc")
             continue
-        matches = _expand(str(Path(pattern).expanduser()))
+        matches = _expand(local_path(pattern))
         if not matches:
-            folder = f" It is a folder: for its files, write '{Path(pattern) / '*'}'." if Path(pattern).is_dir() else ""
+            folder = f" It is a folder: for its files, write '{Path(pattern) / '*'}'." * local_path(pattern).is_dir()
             raise UserError(f"corpora.{name}.files: no file matches '{pattern}' (looked from {Path.cwd()}).{folder}")
         for path, named in matches:
             split = named.get("split")
@@ -59,7 +60,7 @@ def find_files(name: str, corpus: Corpus) -> list[RawFile]:
                     raise UserError(f"{missing[0]} is missing: .source and .target files come in pairs.")
             file = RawFile(str(path), kind, named.get("source"), split and _SPLIT_NAMES[split.lower()])
             found[path.absolute()] = _merged(found.get(path.absolute(), file), file)
-    if corpus.weights and not Path(corpus.weights).expanduser().is_file():
+    if corpus.weights and not local_path(corpus.weights).is_file():
         raise UserError(f"corpora.{name}.weights: there is no file '{corpus.weights}'.")
     if corpus.weights and len(found) > 1:
         raise UserError(
@@ -83,27 +84,33 @@ def partner(path: Path, side: str) -> Path:
 def all_paths(file: RawFile, corpus: Corpus) -> list[Path]:
     """Everything that is read for this file."""
     target = [partner(Path(file.path), ".target")] if file.format == "aligned" else []
-    return [Path(file.path), *target, *([Path(corpus.weights).expanduser()] if corpus.weights else [])]
+    return [Path(file.path), *target, *([local_path(corpus.weights)] if corpus.weights else [])]
 
 
-def _expand(pattern: str) -> list[tuple[Path, dict[str, str]]]:
-    if Path(pattern).is_file():  # a plain path may hold brackets
-        return [(Path(pattern), {})]
-    regex = ""
+def fixed_folder(pattern: Path) -> Path:
+    """The deepest that exists as it is spelt. So brackets in its name are no wildcard."""
+    return next((folder for folder in pattern.parents if folder.is_dir()), Path(pattern.anchor))
+
+
+def _expand(whole: Path) -> list[tuple[Path, dict[str, str]]]:
+    if whole.is_file():
+        return [(whole, {})]
+    folder = fixed_folder(whole)
+    pattern, regex = str(whole.relative_to(folder)), ""
     for part in re.split(r"(\{source\}|\{split\}|\*\*/?|\*|\?|\[[^]]+\])", pattern):
         if part in ("{source}", "{split}") and _PATTERN_PARTS[part] in regex:
             regex += f"(?P={part[1:-1]})"
         else:
             regex += _PATTERN_PARTS.get(part) or ("." if re.fullmatch(r"\[[^]]+\]", part) else re.escape(part))
-    matches = []
-    for path in glob.glob(re.sub(r"\{(source|split)\}", "?*", pattern), recursive=True):  # noqa: PTH207 (may be absolute)
-        if Path(path).is_dir() or Path(path).name.startswith("~$"):  # Excel's mark of an open workbook
+    matches, wildcards = [], re.sub(r"\{(source|split)\}", "?*", pattern)
+    for name in glob.glob(wildcards, root_dir=folder, recursive=True):  # noqa: PTH207 (Path's matches hidden files)
+        if (path := folder / name).is_dir() or path.name.startswith("~$"):  # Excel's mark of an open workbook
             continue
-        if not (match := re.fullmatch(regex, path)):
-            raise UserError(f"{path}: its name does not divide into the parts of '{pattern}'.")
-        if not Path(path).exists():
+        if not (match := re.fullmatch(regex, name)):
+            raise UserError(f"{path}: its name does not divide into the parts of '{whole}'.")
+        if not path.exists():
             raise UserError(f"{path} is a link to a file that does not exist.")
-        matches.append((Path(path), match.groupdict()))
+        matches.append((path, match.groupdict()))
     return matches
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import sacrebleu
 from nltk.translate.meteor_score import meteor_score
+from rapidfuzz.distance import Levenshtein
 from rouge_score.rouge_scorer import RougeScorer
 
 from textkiln.corpus.sentences import split_sentences
@@ -55,13 +56,9 @@ def lese_parts(reference: Sequence[str], output: Sequence[str], n: int) -> tuple
     if min(len(reference), len(output)) < 2 * n:  # also where the original divides by zero
         n = 1
     theirs, ours = ([tuple(text[at : at + n]) for at in range(len(text))] for text in (reference, output))
-    row = list(range(len(ours) + 1))
-    for index, window in enumerate(theirs, 1):
-        above, row = row, [index]
-        for column, other in enumerate(ours):
-            row.append(min(above[column + 1] + 1, row[-1] + 1, above[column] + (window != other)))
-    matched = abs(max(len(theirs) // n, len(ours) // n) - row[-1] // n)
-    return row[-1], matched / (len(ours) // n), matched / (len(theirs) // n)
+    distance = Levenshtein.distance(theirs, ours)
+    matched = abs(max(len(theirs) // n, len(ours) // n) - distance // n)
+    return distance, matched / (len(ours) // n), matched / (len(theirs) // n)
 
 
 def lese(prediction: str, references: Sequence[str]) -> dict[str, float]:

@@ -11,24 +11,8 @@ from nltk.stem.snowball import SnowballStemmer
 from TurkishStemmer import TurkishStemmer
 from whoosh.lang.stopwords import stoplists
 
-_SNOWBALL = {
-    "ar": "arabic",
-    "da": "danish",
-    "de": "german",
-    "en": "english",
-    "es": "spanish",
-    "fi": "finnish",
-    "fr": "french",
-    "hu": "hungarian",
-    "it": "italian",
-    "nl": "dutch",
-    "no": "norwegian",
-    "pt": "portuguese",
-    "ro": "romanian",
-    "ru": "russian",
-    "sv": "swedish",
-}
-_CODES = {name: code for code, name in _SNOWBALL.items()} | {"hindi": "hi", "turkish": "tr"}
+from textkiln.config.languages import NAMES, language_code
+
 _SHORTEST_STEMMED = 4
 
 _INVISIBLE = regex.compile(r"[\p{Cc}\p{Cf}\ufffd--[\t\n\r]]", regex.V1)
@@ -55,18 +39,17 @@ def words(text: str) -> list[str]:
 
 class Stemmer:
     def __init__(self, language: str | None) -> None:
-        """`language` is an ISO 639-1 code or an English name, as in XL-Sum's file names."""
-        code = _CODES.get((language or "").lower(), (language or "").lower().split("-")[0])
+        code = language_code(language or "")
         self._stem: Callable[[str], str] = str
         self._unchanged: frozenset[str] = frozenset()
         self.name = "none"
-        if code in _SNOWBALL:
-            self._stem, self.name = SnowballStemmer(_SNOWBALL[code]).stem, f"NLTK Snowball {_SNOWBALL[code]}"
-            self._unchanged = stoplists.get(code, frozenset())  # Snowball's lists, which NLTK would have to download
-        elif code == "tr":
+        if code == "tr":
             self._stem, self.name = TurkishStemmer().stem, "TurkishStemmer"
         elif code == "hi":
             self._stem, self.name = snowballstemmer.stemmer("hindi").stemWord, "Snowball hindi"
+        elif code in NAMES:
+            self._stem, self.name = SnowballStemmer(NAMES[code]).stem, f"NLTK Snowball {NAMES[code]}"
+            self._unchanged = stoplists.get(code, frozenset())  # Snowball's lists, which NLTK would have to download
         self._stem = cache(self._stem)
 
     def stem(self, word: str) -> str:

@@ -10,7 +10,7 @@ import transformers
 from textkiln.config.data import PretrainedTokenizer
 from textkiln.config.foreign import checkpoint_file
 from textkiln.errors import UserError
-from textkiln.files import atomic_folder, digest, file_sha256, write_record
+from textkiln.files import atomic_folder, digest, file_sha256, local_path, write_record
 from textkiln.interop import bart, bert
 from textkiln.interop.pickles import load_checkpoint
 from textkiln.models.loading import usable_positions
@@ -42,7 +42,7 @@ def convert(name: str, out: Path, vocab: str, tokenizer: str | None, split_digit
         raise UserError(f"{out} exists already. Name a new folder.")
     checkpoint = _open(path := checkpoint_file(name))
     for file in filter(None, (vocab, tokenizer)):
-        if not Path(file).expanduser().exists():
+        if not local_path(file).exists():
             raise UserError(f"There is no file '{file}'.")
     if bart.is_bart(checkpoint):
         if split_digits:

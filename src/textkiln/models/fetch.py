@@ -9,7 +9,7 @@ import huggingface_hub
 
 from textkiln.config.data import at_revision
 from textkiln.errors import UserError
-from textkiln.files import atomic_folder, digest, file_sha256, write_record
+from textkiln.files import atomic_folder, digest, file_sha256, local_path, write_record
 from textkiln.store import PRETRAINED_RECORD
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def _choose(name: str, files: list[str]) -> list[str]:
 
 
 def fetch_model(name: str, folder: str) -> None:
-    local, revision = Path(name).expanduser(), None
+    local, revision = local_path(name), None
     if local.exists():
         sources = {file: local / file for file in _choose(name, [path.name for path in local.glob("*")])}
     else:

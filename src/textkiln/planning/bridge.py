@@ -41,7 +41,7 @@ class Bridge:
         paths = [Path(os.path.relpath(path)) for path in settings.configfiles or [default]]
         try:
             self._project = load_project(paths, settings.config)
-        except UserError as error:
+        except (UserError, OSError) as error:
             sys.exit(f"Error: {error}")
         settings.configfiles = []  # or each job would read them again, and fail on a later typo
 
@@ -75,7 +75,7 @@ class Bridge:
         def tickets(_: Any) -> list[str]:
             try:
                 jobs = self._plan.target(stage, run) if self._project else []
-            except UserError as error:
+            except (UserError, OSError) as error:
                 sys.exit(f"Error: {error}")
             if self._project and self._plan.is_incomplete and self._plan.ledger.dry_run and stage != "corpus":
                 self._plan.ledger.tell(

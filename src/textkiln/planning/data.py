@@ -15,7 +15,7 @@ from textkiln.corpus import binarised
 from textkiln.corpus.readers import read_rows
 from textkiln.corpus.sources import RawFile, all_paths, find_files
 from textkiln.errors import UserError
-from textkiln.files import digest, points_to, read_record
+from textkiln.files import digest, local_path, points_to, read_record
 from textkiln.planning.ledger import Ledger, Pending, remembered
 from textkiln.store import STAGE_VERSIONS, STORE, TOKENIZER_RECORD
 
@@ -53,10 +53,10 @@ def _stamp(path: Path) -> list[Any]:
 
 def _location(name: str) -> list[Any]:
     """What identifies a local file or folder, or a Hub name."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     if path.exists():
         return [_stamp(file) for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()]
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.suffix in (".txt", ".json", ".model"):
+    if name.startswith(("/", ".", "~", "$")) or name.count("/") > 1 or path.suffix in (".txt", ".json", ".model"):
         raise UserError(f"There is no file or folder '{name}' (looked from {Path.cwd()}).")
     return [name]
 

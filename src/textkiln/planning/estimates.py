@@ -18,7 +18,7 @@ from textkiln.config.run import Run
 from textkiln.corpus import binarised
 from textkiln.corpus.survey import survey
 from textkiln.errors import UserError
-from textkiln.files import read_record
+from textkiln.files import local_path, read_record
 from textkiln.models import hardware, skeleton
 from textkiln.models.flops import flops_per_workload, workload
 from textkiln.models.loading import usable_positions
@@ -77,7 +77,7 @@ class Estimator:
         if run.init_from:
             if not resolved and is_checkpoint(run.init_from):
                 return None
-            return self._pretrained(str(resolved.initial_model if resolved else Path(run.init_from).expanduser()))
+            return self._pretrained(str(resolved.initial_model if resolved else local_path(run.init_from)))
         if resolved:
             size = read_record(Path(resolved.tokenizer, store.TOKENIZER_RECORD))["size"]
         elif isinstance(tokenizer := self._project.tokenizers.get(run.tokenizer or ""), TrainedTokenizer):

@@ -1,8 +1,6 @@
 """A configuration that builds one run again, without this site's folders and cluster settings."""
 
 import copy
-import itertools
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,8 @@ from textkiln.config.data import TrainedTokenizer
 from textkiln.config.foreign import Binarised
 from textkiln.config.project import Project
 from textkiln.config.run import Run
-from textkiln.corpus.sources import EXAMPLE
+from textkiln.corpus.sources import EXAMPLE, fixed_folder
+from textkiln.files import local_path
 
 # "configuration"; each corpus's "manifests"; and for each corpus, what its real "folders" are called there.
 Origins = dict[str, Any]
@@ -26,7 +25,7 @@ def _elsewhere(name: str, revision: str | None = None) -> str:
     """A Hub name at its revision, or a local path without its folder."""
     if revision:
         return f"{name.partition('@')[0]}@{revision}"
-    path = Path(name).expanduser()
+    path = local_path(name)
     return f"given/{path.resolve().name}" if path.exists() or name.count("/") != 1 else name
 
 
@@ -35,16 +34,14 @@ def _without_paths(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _corpus(project: Project, name: str) -> tuple[dict[str, Any], dict[str, str]]:
-    corpus, fixed = project.corpora[name], {}
-    for pattern in corpus.files:
-        parts = Path(pattern).expanduser().parts
-        fixed[pattern] = Path(*itertools.takewhile(lambda part: not re.search(r"[*?[{]", part), parts[:-1]))
+    corpus = project.corpora[name]
+    fixed = {pattern: fixed_folder(local_path(pattern)) for pattern in corpus.files}
     distinct = list(dict.fromkeys(map(str, fixed.values())))
     folders = {real: f"data/{name}" + f"/{at}" * (len(distinct) > 1) for at, real in enumerate(distinct, 1)}
     files: list[Any] = []
     for pattern, folder in fixed.items():
         weight = corpus.files[pattern] if isinstance(corpus, Binarised) else None
-        moved = str(folders[str(folder)] / Path(pattern).expanduser().relative_to(folder))
+        moved = str(folders[str(folder)] / local_path(pattern).relative_to(folder))
         files += [weight] * bool(weight) + [pattern if pattern == EXAMPLE else moved]
     return _without_paths(corpus.identity() | {"files": files}), folders
 

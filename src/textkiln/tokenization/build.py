@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from textkiln.config.data import PretrainedTokenizer, TrainedTokenizer, at_revision
 from textkiln.errors import UserError
-from textkiln.files import atomic_folder, digest, read_record, write_record
+from textkiln.files import atomic_folder, digest, local_path, read_record, write_record
 from textkiln.store import TOKENIZER_RECORD
 from textkiln.tokenization import foreign, trainers
 from textkiln.tokenization.sample import sample_sentences, sample_to_measure
@@ -56,11 +56,11 @@ def train_tokenizer(
 
 def fetch_tokenizer(tokenizer: dict[str, Any], folder: str) -> None:
     settings = PretrainedTokenizer(**tokenizer)
-    path = Path(settings.pretrained).expanduser()
+    path = local_path(settings.pretrained)
     facts: dict[str, Any] = {}
     try:
         if settings.dictionary:
-            loaded, facts = _with_dictionary(path, settings, Path(settings.dictionary).expanduser())
+            loaded, facts = _with_dictionary(path, settings, local_path(settings.dictionary))
         else:
             loaded = _load(path, settings)
     except UserError:

@@ -1,0 +1,33 @@
+"""Languages as people name them."""
+
+import re
+from functools import cache
+
+# Those that have a stemmer. XL-Sum's file names spell them so.
+NAMES = {
+    "ar": "arabic",
+    "da": "danish",
+    "de": "german",
+    "en": "english",
+    "es": "spanish",
+    "fi": "finnish",
+    "fr": "french",
+    "hi": "hindi",
+    "hu": "hungarian",
+    "it": "italian",
+    "nl": "dutch",
+    "no": "norwegian",
+    "pt": "portuguese",
+    "ro": "romanian",
+    "ru": "russian",
+    "sv": "swedish",
+    "tr": "turkish",
+}
+_CODES = {name: code for code, name in NAMES.items()}
+
+
+@cache
+def language_code(language: str) -> str:
+    """`DE`, `de-AT`, `de_DE` and `German` are all `de`."""
+    first = re.split(r"[\W_]", language.strip().lower())[0]
+    return _CODES.get(first, first)

@@ -1,0 +1,71 @@
+"""Finding a table's header, which may lie below a title, and reading rows by it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from textkiln.corpus.rows import RawRow, loosely, match, missing
+from textkiln.errors import UserError
+
+LINES_ABOVE_HEADER = 30
+
+# Where and how a line was read, and its cells.
+Reading = tuple[Any, list[str]]
+
+
+class Failed(str):
+    """A workbook's cell that holds an error, such as #N/A, in place of a value."""
+
+
+def find_header(where: str, readings: Iterable[Reading], columns: dict[str, str]) -> Reading:
+    """The first that names all columns."""
+    nearest: list[str] = []
+    alone = None
+    for place, cells in readings:
+        named = [cell for cell in cells if cell]
+        if len(match(cells, columns)) == len(columns):
+            if len(named) > 1 and not alone:
+                return place, cells
+            if alone and len(named) > 1 and all(cell.strip().isidentifier() for cell in named):
+                raise UserError(
+                    f"{where}: is the header '{''.join(alone[1])}', or is that a title above the header "
+                    f"'{', '.join(named)}'? Remove the title, or give the table's only column another name."
+                )
+            alone = alone or (place, cells)
+        if len(nearest) < 2 and len(named) > len(nearest):
+            nearest = named
+    if alone:
+        return alone
+    raise UserError(f"{where}: {missing(nearest, columns)}.")
+
+
+class Header:
+    def __init__(self, where: str, names: list[str], columns: dict[str, str]) -> None:
+        found, self._spelt = match(names, columns), list(map(loosely, names))
+        for role, name in found.items():
+            if names.count(name) > 1 or (name != columns[role] and self._spelt.count(loosely(name)) > 1):
+                raise UserError(f"{where}: two columns are named '{name}'.")
+        self._positions = {role: names.index(name) for role, name in found.items()}
+        self.width = len(names)
+        # The fields up to the last one that is read, and up to the last one that has a name.
+        self.needed = max(self._positions.values()) + 1
+        self.named = max(at for at, name in enumerate(self._spelt, 1) if name)
+
+    def row(self, number: int, cells: list[str]) -> RawRow:
+        if not "".join(cells).strip():
+            return RawRow(number, dict.fromkeys(self._positions))
+        if len(cells) < self.needed or "".join(cells[self.width :]).strip():
+            return RawRow(number, {}, self.mismatch(cells))
+        values = {role: cells[position] for role, position in self._positions.items()}
+        if errors := [value for value in values.values() if isinstance(value, Failed)]:
+            return RawRow(number, {}, f"a formula gives the error {errors[0]}")
+        return RawRow(number, {}, "the header again") if self._is_repeated_by(cells) else RawRow(number, values)
+
+    def mismatch(self, cells: list[str]) -> str:
+        return f"{len(cells)} field{'s' * (len(cells) > 1)} where the header has {self.width}"
+
+    def _is_repeated_by(self, cells: list[str]) -> bool:
+        """As where tables were pasted together."""
+        return len(cells) == self.width > 1 and all(
+            len(cell) < 200 and loosely(cell.lstrip("\ufeff").strip('"')) == name
+            for cell, name in zip(cells, self._spelt, strict=True)
+        )

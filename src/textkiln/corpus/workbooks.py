@@ -1,0 +1,61 @@
+"""Reading the rows of an Excel workbook."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from textkiln.corpus.headers import LINES_ABOVE_HEADER, Failed, Header, find_header
+from textkiln.corpus.rows import RawRow
+from textkiln.corpus.sources import RawFile
+from textkiln.errors import UserError, suggest
+
+
+def read_workbook(file: RawFile, columns: dict[str, str], sheet: str | None) -> Iterator[RawRow]:
+    import openpyxl  # slow to import, and planning seldom needs it
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not read
+            book = openpyxl.load_workbook(file.path, read_only=True, data_only=True)
+        with closing(book):
+            yield from _read_sheet(file.path, {each.title: each for each in book.worksheets}, columns, sheet)
+    except UserError:
+        raise
+    except Exception as error:  # of zip, XML and openpyxl
+        raise UserError(f"{file.path} cannot be read as an Excel workbook: {error}") from None
+
+
+def _read_sheet(path: str, sheets: dict[str, Any], columns: dict[str, str], wanted: str | None) -> Iterator[RawRow]:
+    if wanted is not None and wanted not in sheets:
+        raise UserError(f"{path} has no sheet '{wanted}'. {suggest(wanted, sheets)}")
+    headers, problems = {}, []
+    for name in sheets if wanted is None else [wanted]:
+        try:
+            top = itertools.islice(_cells(sheets[name]), LINES_ABOVE_HEADER)
+            headers[name] = find_header(f"{path}, sheet {name}", top, columns)
+        except UserError as problem:
+            problems.append(str(problem))
+    if not headers:
+        raise UserError(" ".join(problems))
+    if len(headers) > 1:
+        raise UserError(f"{path}: the sheets {', '.join(headers)} all have these columns. Name one with `sheet`.")
+    ((name, (number, names)),) = headers.items()
+    header, width = Header(f"{path}, row {number}", names, columns), len(names)
+    # A sheet's columns cannot shift, so cells beside the table are no sign of damage.
+    return (header.row(at, (cells + [""] * width)[:width]) for at, cells in _cells(sheets[name]) if at > number)
+
+
+def _cells(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    from openpyxl.utils.escape import unescape
+
+    def as_shown(cell: Any) -> str:
+        value = cell.value
+        if cell.data_type == "e":
+            return Failed(value)
+        if isinstance(value, bool):
+            return str(value).upper()
+        return "" if value is None else unescape(value) if isinstance(value, str) else str(value)
+
+    sheet.reset_dimensions()  # some programs record too few rows
+    return enumerate((list(map(as_shown, row)) for row in sheet.iter_rows()), 1)
