@@ -1,34 +1,28 @@
-"""How long the full-size BERT run takes from a built model to its first batch, at its start and far into it.
+"""How long a new process takes to a first batch of the full-size BERT run, at its start and far into it.
 
-The shards are sparse files of zeros with real indexes and tables: 11 links to one, with 15 billion tokens in all.
+The shards are sparse files of zeros with real indexes and tables: 250 links to one, with 15 billion tokens in all.
 """
 
-import json
+import multiprocessing
 import os
 import re
 import shutil
 import struct
-import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
+from speed.workloads import build_shards
 
-from textkiln.config.project import load_project
 from textkiln.config.run import ResolvedRun
 from textkiln.files import read_record, write_record
-from textkiln.objectives import objective_of
-from textkiln.planning.plan import Plan
 from textkiln.shards.layouts import EXAMPLE
 from textkiln.stream.batching import Shape
-from textkiln.stream.order import Order
-from textkiln.training.loader import Updates
-from textkiln.training.memory import Room
 
-ROOT = Path(__file__).resolve().parents[1]
-SHARDS, EXAMPLES, SENTENCES_EACH, SENTENCE = 11, 2_680_000, 4, 128
+SHARDS, EXAMPLES, SENTENCES_EACH, SENTENCE = 250, 118_000, 4, 128
 
 
 def write_shard(folder: Path, table_name: str) -> None:
@@ -56,19 +50,7 @@ def full_size_run() -> ResolvedRun:
         "tokenizers": {"pieces": {"kind": "bpe", "corpora": "text", "vocab_size": 500}},
         "runs": {"bert": {"recipe": "bert-megatron", "data": "text", "tokenizer": "pieces"}},
     }
-    Path("config.yaml").write_text(json.dumps(config))
-    command = [
-        sys.executable,
-        "-m",
-        "snakemake",
-        "shards",
-        "-s",
-        str(ROOT / "Snakefile"),
-        "--configfile",
-        "config.yaml",
-    ]
-    subprocess.run([*command, "--cores", "1"], check=True, capture_output=True)
-    run = Plan(load_project([Path("config.yaml")]), on_slurm=False, cores=1, dry_run=True).runs.run("bert")
+    run = build_shards(config).runs.run("bert")
     dataset = read_record(path := Path(run.datasets["text"]))
     write_shard(Path("shard-0"), dataset["table"])
     for index in range(1, SHARDS):
@@ -79,16 +61,30 @@ def full_size_run() -> ResolvedRun:
     return run
 
 
+def first_batch(run: ResolvedRun, step: int) -> str:
+    began = time.perf_counter()
+    from textkiln.objectives import masked_lm
+    from textkiln.stream.order import Order
+    from textkiln.training.loader import Updates
+    from textkiln.training.memory import Room
+
+    imported = time.perf_counter()
+    room = Room(Shape(64 * 512, 512, 16))
+    update = Updates(masked_lm.OBJECTIVE(run), Order.of(run), room, rank=17, ranks=64)[step]
+    seconds, status = time.perf_counter() - imported, Path("/proc/self/status").read_text()
+    own = re.findall(r"RssAnon:\s*(\d+)", status)
+    return (
+        f"step {step:,}: {imported - began:.1f} s to import PyTorch and Transformers, then {update['examples']} "
+        f"examples in {seconds:.2f} s; {int(own[0]) // 1024} MiB of the process's own memory"
+    )
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         run = full_size_run()
         for step in (1, 400_001):
-            began = time.perf_counter()
-            update = Updates(objective_of(run), Order.of(run), Room(Shape(64 * 512, 512, 16)), rank=17, ranks=64)[step]
-            seconds, examples = time.perf_counter() - began, sum(len(batch["input_ids"]) for batch in update["batches"])
-            own = int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
-            print(f"step {step:,}: {examples} examples in {seconds:.2f} s; {own} MiB of the process's own memory")
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                print(fresh.submit(first_batch, run, step).result())
 
 
 if __name__ == "__main__":

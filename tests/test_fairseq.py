@@ -20,11 +20,12 @@ from textkiln.corpus.parts import Part
 from textkiln.errors import UserError
 from textkiln.files import read_record, write_record
 from textkiln.interop import bart, data_bin
-from textkiln.interop.engine import FAIRSEQ_RECORD, FAIRSEQ_STATE
+from textkiln.interop.engine import FAIRSEQ_RECORD
 from textkiln.interop.pickles import load_checkpoint
 from textkiln.objectives.denoising import Denoising
 from textkiln.shards.dataset import Examples
 from textkiln.shards.foreign import Foreign
+from textkiln.store import FAIRSEQ_STATE
 
 
 def on_their_data(lab, files, **settings):

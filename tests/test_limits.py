@@ -4,6 +4,7 @@ import random
 import shlex
 import shutil
 import tracemalloc
+import zipfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -53,6 +54,16 @@ def test_an_endless_document_is_refused_before_it_is_read(name, start, filler, s
         file.writelines([start, *[filler * (2**20 // len(filler))] * 600])
     with within(250), pytest.raises(UserError, match=r"line 2: .*over 16,000,000 characters"):
         read(name, **settings)
+
+
+def test_a_workbook_of_too_much_text_is_refused_before_it_is_unpacked():
+    with (
+        zipfile.ZipFile("a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as book,
+        book.open("xl/sharedStrings.xml", "w") as texts,
+    ):
+        texts.writelines([b" " * 2**20] * 257)
+    with within(40), pytest.raises(UserError, match="over 256 MiB of text"):
+        read("a.xlsx")
 
 
 ALIASES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(20))

@@ -1,8 +1,11 @@
 """The five recipes on real text, each with one GPU's share of its original's update. Needs no Snakemake or network."""
 
 import json
+import os
+import resource
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,19 +95,21 @@ def prepare(names: list[str], data: Path, full_vocabulary: bool = True) -> dict[
     return runs
 
 
-def build_shards(config: dict[str, Any]) -> Plan:
-    """Run the workflow's own jobs, in the order that it would."""
+def build_shards(config: dict[str, Any], execute: Callable[[Job], Any] | None = None) -> Plan:
+    """Run the workflow's own jobs, in the order that it would. With `execute`, they run through it, one at a time."""
     Path("config.yaml").write_text(json.dumps(config))
     plan = Plan(load_project([Path("config.yaml")]), on_slurm=False, cores=1, dry_run=False)
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(1 if execute else None) as pool:
         while jobs := [job for job in plan.target("shards") if not job.ticket.exists()]:
-            list(pool.map(_execute, [job for job in jobs if all(need.ticket.exists() for need in plan.needs(job))]))
+            ready = [job for job in jobs if all(need.ticket.exists() for need in plan.needs(job))]
+            list(pool.map(execute or run_job, ready))
     return plan
 
 
-def _execute(job: Job) -> None:
-    script = ROOT / "workflow_scripts" / f"{job.rule}.py"
-    result = subprocess.run([sys.executable, "-P", script, job.ticket], capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
+def run_job(job: Job) -> resource.struct_rusage:
+    command = [sys.executable, "-P", ROOT / "workflow_scripts" / f"{job.rule}.py", job.ticket]
+    _, status, used = os.wait4(subprocess.Popen(command, stderr=subprocess.DEVNULL).pid, 0)
+    if status:
+        sys.exit(f"{job.rule} has failed:\n{job.log.read_text() if job.log.exists() else command}")
     job.ticket.touch()
+    return used

@@ -19,7 +19,7 @@ FIGURES = RESULTS / "figures"
 
 TOKENIZER_RECORD = "textkiln.json"
 CHECKPOINT_RECORD = "checkpoint.json"
-FAIRSEQ_STATE = "checkpoint.pt"
+FAIRSEQ_STATE = "checkpoint.pt"  # fairseq's own file, in a checkpoint of that engine
 EXPORT_RECORD = "provenance.json"
 PRETRAINED_RECORD = "origin.json"
 

@@ -4,17 +4,16 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from textkiln.config.source import DEFAULT_FILE
 from textkiln.errors import UserError, suggest
 
 if TYPE_CHECKING:
     from textkiln.planning.plan import Plan
 
-_DEFAULT = Path("config/config.yaml")
-
 
 def add_configfile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--configfile", type=Path, action="append", metavar="FILE", help=f"as for snakemake; by default {_DEFAULT}"
+        "--configfile", type=Path, action="append", metavar="FILE", help=f"as for snakemake; by default {DEFAULT_FILE}"
     )
 
 
@@ -23,9 +22,9 @@ def load_plan(arguments: argparse.Namespace) -> "Plan":
     from textkiln.config.project import load_project
     from textkiln.planning.plan import Plan
 
-    if not arguments.configfile and not _DEFAULT.exists():
-        raise UserError(f"There is no {_DEFAULT} here. Go to the project's folder, or name a file with --configfile.")
-    return Plan(load_project(arguments.configfile or [_DEFAULT]), on_slurm=False, cores=1, dry_run=True)
+    if not arguments.configfile and not DEFAULT_FILE.exists():
+        raise UserError(f"There is no {DEFAULT_FILE} here. Go to the project's folder, or give --configfile.")
+    return Plan(load_project(arguments.configfile or [DEFAULT_FILE]), on_slurm=False, cores=1, dry_run=True)
 
 
 def require_run(plan: "Plan", name: str) -> str:

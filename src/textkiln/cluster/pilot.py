@@ -1,9 +1,9 @@
 """The pilot: a short trial of a run on its real allocation, in a folder of its own."""
 
-import json
 import logging
 import shutil
 from pathlib import Path
+from statistics import median_high
 from typing import Any
 
 from textkiln.cluster.jobs import Job
@@ -44,13 +44,11 @@ def pilot(job: Job, orders: dict[str, Any]) -> None:
 
 
 def _figures(run: ResolvedRun, folder: RunFolder, steps: int) -> dict[str, Any]:
-    launches = read_record(folder.record)["launches"]
+    launches = folder.launches()
     resumed = launches[-1]
-    lines = [json.loads(line) for line in folder.metrics.read_text(encoding="utf-8").splitlines()]
-    lines = [line for line in lines if line["step"] > run.origin_step]
+    lines = [line for line in folder.metric_lines() if line["step"] > run.origin_step]
     # The first line of a launch includes compiling, which the median passes over.
-    speeds, waits = (sorted(line[key] for line in lines) for key in ("tokens_per_second", "data_wait_share"))
-    speed = speeds[len(speeds) // 2]
+    speed, wait = (median_high(line[key] for line in lines) for key in ("tokens_per_second", "data_wait_share"))
     tokens_per_step = (lines[-1]["tokens"] - lines[0]["tokens"]) / max(1, lines[-1]["step"] - lines[0]["step"])
     hours = (run.steps - run.origin_step) * tokens_per_step / speed / 3600
     hardware = read_record(folder.path / "hardware.json")
@@ -61,7 +59,7 @@ def _figures(run: ResolvedRun, folder: RunFolder, steps: int) -> dict[str, Any]:
         "hardware": resumed["hardware"],
         "tokens_per_second": speed,
         "seconds_per_step": tokens_per_step / speed,
-        "data_wait_share": waits[len(waits) // 2],
+        "data_wait_share": wait,
         "slowest_node": min(hardware["tflops_by_node"], key=hardware["tflops_by_node"].get),
         "peak_gpu_bytes": max(launch["peak_gpu_bytes"] for launch in launches),
         "peak_host_bytes": max(launch["peak_host_bytes"] for launch in launches),

@@ -1,4 +1,4 @@
-"""Languages as people name them."""
+"""Languages as people name them, and their scripts."""
 
 import re
 from functools import cache
@@ -23,6 +23,8 @@ NAMES = {
     "sv": "swedish",
     "tr": "turkish",
 }
+# The scripts that put no spaces between words, for a character class of the `regex` package.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _CODES = {name: code for code, name in NAMES.items()}
 
 

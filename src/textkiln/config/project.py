@@ -50,6 +50,10 @@ class Project:
     supersede: set[str]
     """Runs."""
 
+    def parent_of(self, run: Run) -> str | None:
+        """The run that it starts from, if that is no model from elsewhere."""
+        return name if (name := start_of(run)[0]) in self.runs else None
+
     def evaluation_resources(self, run: Run) -> Resources:
         own = run.evaluation.resources
         shape = {"gpus_per_node", "ranks_per_node"}

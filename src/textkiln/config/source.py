@@ -17,6 +17,7 @@ from textkiln.errors import UserError
 S = TypeVar("S", bound=Settings)
 
 
+DEFAULT_FILE = Path("config/config.yaml")
 MOST_BYTES, MOST_LEVELS, MOST_VALUES = 2**21, 32, 200_000
 
 

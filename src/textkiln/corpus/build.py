@@ -10,12 +10,13 @@ from typing import Any
 from textkiln.config.data import SPLITS, Corpus
 from textkiln.corpus import duplicates
 from textkiln.corpus.documents import Document, Dropped, clean, finished, size, split_of
+from textkiln.corpus.manifest import write_manifest
 from textkiln.corpus.parts import PartWriter
 from textkiln.corpus.readers import read_rows
 from textkiln.corpus.sources import RawFile, all_paths
 from textkiln.corpus.weights import with_weights
 from textkiln.errors import UserError
-from textkiln.files import digest, file_sha256, read_record, write_record
+from textkiln.files import file_sha256, read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -104,11 +105,6 @@ def gather(name: str, records: list[str], manifest: str, deduplicate: str | None
     if deduplicate and parts:
         distinct, removed = duplicates.remove(parts, near=deduplicate == "near")
         parts, dropped = _by_content(distinct), dropped + removed
-    by_split = {split: [part for part in parts if part["split"] == split] for split in SPLITS}
-    digests = {split: digest([[part["digest"], part["source"]] for part in by_split[split]]) for split in SPLITS}
-    documents = {split: sum(part["documents"] for part in by_split[split]) for split in SPLITS}
     read = sum(file["read"] for file in files)
-    counts = {"read": read, "kept": read - dropped.total(), "dropped": dropped, "documents": documents}
-    write_record(Path(manifest), {"digests": digests, **counts, "parts": parts, "files": files})
-    splits = ", ".join(f"{count:,} {split}" for split, count in documents.items())
+    splits = write_manifest(manifest, parts, "source", read, dropped, files=files)
     log.info("Corpus %s: %s. Documents: %s.", name, _describe(read, dropped), splits)

@@ -137,7 +137,7 @@ def _parquet(file: RawFile, columns: dict[str, str]) -> Iterator[RawRow]:
     from pyarrow import ArrowException
 
     try:
-        table = pq.ParquetFile(file.path)
+        table = pq.ParquetFile(file.path, buffer_size=2**20, pre_buffer=False)  # or it reads a row group at once
         if len(found := match(table.schema_arrow.names, columns)) < len(columns):
             raise UserError(f"{file.path}: {missing(table.schema_arrow.names, columns)}.")
         batches = table.iter_batches(batch_size=256, columns=sorted(set(found.values())))

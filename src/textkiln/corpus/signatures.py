@@ -7,6 +7,7 @@ import numpy as np
 import regex
 
 from textkiln.config.data import TEXT_ROLES
+from textkiln.config.languages import UNSPACED
 from textkiln.corpus.documents import Document
 
 # "input" hashes the source or else the text; "whole" all text and the label.
@@ -19,8 +20,7 @@ _SHINGLE = 5
 _SHINGLES_AT_ONCE = 8192
 
 # In scripts without spaces, each character counts as a word.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_WORD = regex.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 _FACTORS = np.frombuffer(hashlib.shake_128(b"textkiln").digest(8 * 128), "<u8") | np.uint64(1)
 
 

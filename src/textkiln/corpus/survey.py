@@ -39,7 +39,7 @@ def _of_file(file: RawFile, corpus: Corpus) -> Counter[str]:
     found: Counter[str] = Counter()
     for row in read_rows(file, corpus):
         found.update({role: len(str(row.values.get(role) or "").encode()) for role in TEXT_ROLES}, documents=1)
-        if found.total() > _BYTES_EACH:
+        if found.total() > _BYTES_EACH and file.format != "xlsx":  # which has no lines to scale by
             scale = max(1.0, _lines(file) / row.line)
             return Counter({key: round(count * scale) for key, count in found.items()})
     return found

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -11,11 +12,17 @@ from textkiln.corpus.rows import RawRow
 from textkiln.corpus.sources import RawFile
 from textkiln.errors import UserError, suggest
 
+# A workbook keeps the text of all its sheets in one list, which has to fit in memory.
+MOST_TEXT_BYTES = 2**28
+
 
 def read_workbook(file: RawFile, columns: dict[str, str], sheet: str | None) -> Iterator[RawRow]:
     import openpyxl  # slow to import, and planning seldom needs it
 
     try:
+        with zipfile.ZipFile(file.path) as archive:
+            if any("sharedStrings" in each.filename and each.file_size > MOST_TEXT_BYTES for each in archive.filelist):
+                raise UserError(f"{file.path} holds over {MOST_TEXT_BYTES // 2**20} MiB of text. Save it as CSV.")
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not read
             book = openpyxl.load_workbook(file.path, read_only=True, data_only=True)
         with closing(book):

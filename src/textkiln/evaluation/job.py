@@ -9,13 +9,13 @@ import torch
 
 from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
+from textkiln.evaluation.records import in_order, log_scores, subsets_of, write_scores
 from textkiln.evaluation.scoring import Sample, Scorer, Tally, total
-from textkiln.files import digest, read_record, write_record
+from textkiln.files import digest
 from textkiln.models.hardware import compute_dtype, micro_batch_shape
 from textkiln.models.loading import cast_exact_buffers
 from textkiln.objectives import objective_of
 from textkiln.objectives.base import Objective
-from textkiln.store import EXPORT_RECORD
 from textkiln.stream.batching import Shape
 
 log = logging.getLogger(__name__)
@@ -57,15 +57,14 @@ def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
             if subset == "all":
                 rows[-1]["blocks"] = _blocks(scorer, samples, tallies)
             name = list(run.datasets)[subset] if isinstance(subset, int) else subset
-            log.info("%s, %s, %s: %s", run.name, split, name, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
+            log_scores(run.name, split, name, metrics)
 
     if world.is_first:
         count = settings.evaluation.samples
         draws = [sample.draw(slot) for slot in range(count) for sample in to_show if slot < len(sample)][:count]
         with torch.no_grad():
             shown = [objective.show(model, objective.example(draw)) for draw in draws]
-        step = read_record(Path(orders["model"], EXPORT_RECORD))["step"]
-        write_record(Path(orders["scores"]), {"step": step, "rows": rows, "samples": shown})
+        write_scores(orders["scores"], orders["model"], rows, shown)
     return True
 
 
@@ -83,13 +82,12 @@ def _blocks(scorer: Scorer, samples: list[Sample], tallies: list[Tally]) -> dict
 
 
 def _score_subsets(scorer: Scorer, samples: list[Sample]) -> dict[str | int, list[Tally]]:
-    """A corpus is named by its position, so that renaming it makes no score stale."""
     subsets: dict[str | int, list[Tally]] = defaultdict(list)
     for position, sample in enumerate(samples):
         for source, tallies in scorer.score(sample, blocks=_BLOCKS).items():
-            for subset in {"all", source or "all", position if len(samples) > 1 else "all"}:
+            for subset in subsets_of(source, position, len(samples)):
                 subsets[subset] += tallies
-    ordered = dict(sorted(subsets.items(), key=lambda item: (item[0] != "all", str(item[0]))))
+    ordered = {subset: subsets[subset] for subset in sorted(subsets, key=in_order)}
     for probe, make in scorer.objective.probes().items():
         ordered[probe] = [scorer.score_whole(sample, make) for sample in samples]
     return ordered

@@ -12,9 +12,9 @@ import numpy as np
 
 from textkiln.config.generation import Scoring
 from textkiln.evaluation import text_metrics
+from textkiln.evaluation.records import in_order, log_scores, subsets_of, write_scores
 from textkiln.evaluation.words import Stemmer, is_unspaced
-from textkiln.files import digest, read_record, write_record
-from textkiln.store import EXPORT_RECORD
+from textkiln.files import digest
 
 log = logging.getLogger(__name__)
 
@@ -41,29 +41,24 @@ def score_predictions(
     groups: dict[tuple[str, str | int], list[dict[str, Any]]] = defaultdict(list)
     for item in items:
         by_language[languages[item["corpus"]] or item["source"]].append(item)
-        for subset in {"all", item["source"] or "all", item["corpus"] if len(languages) > 1 else "all"}:
+        for subset in subsets_of(item["source"], item["corpus"], len(languages)):
             groups[item["split"], subset].append(item)
     for language, members in by_language.items():
         _score_each(members, language, settings)
 
     rows: list[dict[str, Any]] = []
-    for (split, subset), members in sorted(
-        groups.items(), key=lambda group: (group[0][0] != "valid", group[0][1] != "all", str(group[0]))
-    ):
-        row = _summarise(members, settings)
-        rows.append(
-            {"split": split, "subset": subset} | row | ({"blocks": _blocks(members)} if subset == "all" else {})
-        )
-        log.info("%s, %s, %s: %s", name, split, subset, ", ".join(f"{k} {v:.4g}" for k, v in row["metrics"].items()))
+    for split, subset in sorted(groups, key=lambda group: (group[0] != "valid", in_order(group[1]))):
+        row = _summarise(members := groups[split, subset], settings)
+        blocks = {"blocks": _blocks(members)} if subset == "all" else {}
+        rows.append({"split": split, "subset": subset} | row | blocks)
+        log_scores(name, split, subset, row["metrics"])
         if row["metrics"]["collapsed"]:
             log.warning("Warning: most of these outputs are one and the same text.")
     shown = [
         {"input": item["input"], "output": item["prediction"], "expected": item["references"][0]}
         for item in items[:samples]
     ]
-    write_record(
-        Path(scores), {"step": read_record(Path(model, EXPORT_RECORD))["step"], "rows": rows, "samples": shown}
-    )
+    write_scores(scores, model, rows, shown)
 
 
 def _cased(item: dict[str, Any], settings: Scoring) -> tuple[str, list[str]]:

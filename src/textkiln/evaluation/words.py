@@ -11,13 +11,13 @@ from nltk.stem.snowball import SnowballStemmer
 from TurkishStemmer import TurkishStemmer
 from whoosh.lang.stopwords import stoplists
 
-from textkiln.config.languages import NAMES, language_code
+from textkiln.config.languages import NAMES, UNSPACED, language_code
 
 _SHORTEST_STEMMED = 4
 
 _INVISIBLE = regex.compile(r"[\p{Cc}\p{Cf}\ufffd--[\t\n\r]]", regex.V1)
 _PUNCTUATION = regex.compile(r"[\p{P}!-/:-@\[-`{-~]")
-_UNSPACED = regex.compile(r"([\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]+)")
+_UNSPACED = regex.compile(rf"([{UNSPACED}ー]+)")
 _WORD = regex.compile(r"(?:\p{L}\p{M}*)+|(?:\p{N}\p{M}*)+|\S\p{M}*")
 
 

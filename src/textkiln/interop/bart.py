@@ -11,6 +11,7 @@ from torch import Tensor
 from textkiln.errors import UserError
 from textkiln.interop.pickles import as_dict
 from textkiln.interop.weights import fill
+from textkiln.models.bart import config_of
 from textkiln.tokenization.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -86,20 +87,15 @@ def _config(arguments: dict[str, Any], vocabulary: Vocabulary, positions: int) -
             raise UserError(f"it was trained with {key} {'off' if expected else 'on'}, which BART is not")
     if (activation := arguments.get("activation_fn", "gelu")) not in _ACTIVATIONS:
         raise UserError(f"its activation_fn is {activation}, and not one of {', '.join(_ACTIVATIONS)}")
-    return transformers.BartConfig(
-        vocab_size=vocabulary.size,
-        max_position_embeddings=positions,
+    return config_of(
+        vocabulary,
+        positions,
         **{ours: arguments[theirs] for theirs, ours in _SIZES.items()},
         activation_function=_ACTIVATIONS[activation],
         scale_embedding=not arguments.get("no_scale_embedding", True),
         dropout=float(arguments["dropout"]),
         attention_dropout=float(arguments["attention_dropout"]),
         activation_dropout=float(arguments.get("activation_dropout") or arguments.get("relu_dropout") or 0),
-        bos_token_id=0,
-        pad_token_id=1,
-        eos_token_id=2,
-        decoder_start_token_id=2,
-        forced_eos_token_id=2,
     )
 
 

@@ -13,8 +13,7 @@ from textkiln.config.data import SPLITS
 from textkiln.errors import UserError
 from textkiln.files import atomic_folder
 from textkiln.shards.dataset import Examples
-from textkiln.shards.foreign import FAIRSEQ_EOS, FAIRSEQ_HEADER, TOKEN_TYPES, Foreign
-from textkiln.shards.indexed import MAGIC
+from textkiln.shards.foreign import FAIRSEQ_EOS, FAIRSEQ_HEADER, MAGIC, TOKEN_TYPES, Foreign
 from textkiln.tokenization.foreign import FAIRSEQ_SPECIALS
 from textkiln.tokenization.vocabulary import Vocabulary
 

@@ -13,11 +13,17 @@ from textkiln.models.packed import Packed, draw_keys, dropout
 from textkiln.tokenization.vocabulary import Vocabulary
 
 
+def config_of(vocabulary: Vocabulary, positions: int, **settings: Any) -> Any:
+    ends = dict.fromkeys(("eos_token_id", "decoder_start_token_id", "forced_eos_token_id"), vocabulary.eos)
+    ids = {"bos_token_id": vocabulary.bos, "pad_token_id": vocabulary.pad, **ends}
+    return transformers.BartConfig(vocab_size=vocabulary.size, max_position_embeddings=positions, **ids, **settings)
+
+
 def build(sizes: Model, vocabulary: Vocabulary, max_length: int) -> Any:
     feed_forward = sizes.feed_forward or 4 * sizes.width
-    config = transformers.BartConfig(
-        vocab_size=vocabulary.size,
-        max_position_embeddings=max(sizes.positions, max_length),
+    config = config_of(
+        vocabulary,
+        max(sizes.positions, max_length),
         d_model=sizes.width,
         encoder_layers=sizes.layers,
         decoder_layers=sizes.decoder_layers or sizes.layers,
@@ -28,11 +34,6 @@ def build(sizes: Model, vocabulary: Vocabulary, max_length: int) -> Any:
         dropout=sizes.dropout or 0.0,
         attention_dropout=sizes.dropout or 0.0,
         activation_dropout=0.0,
-        bos_token_id=vocabulary.bos,
-        pad_token_id=vocabulary.pad,
-        eos_token_id=vocabulary.eos,
-        decoder_start_token_id=vocabulary.eos,
-        forced_eos_token_id=vocabulary.eos,
     )
     model = transformers.BartForConditionalGeneration(config)
     model.generation_config.max_length = max_length + 1  # with the start token

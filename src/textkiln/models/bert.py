@@ -49,9 +49,13 @@ class _Layer(MegatronBertLayer):
         return hidden + dropout(self.output.dense(self.intermediate(self.ln(hidden))), rate, rows, keys[2])
 
 
-def accept_packed_rows(model: Any) -> None:
+def accept_packed_rows(model: Any) -> bool:
+    """Says whether the model is one that can."""
+    if model.config.model_type != "megatron-bert":
+        return False
     for layer in model.bert.encoder.layer:
         layer.__class__ = _Layer
+    return True
 
 
 def encode(model: Any, ids: Tensor, segments: Tensor, rows: Packed) -> tuple[Tensor, Tensor]:

@@ -70,8 +70,8 @@ class Objective(ABC):
         """Other ways to make held-out examples. Each is scored as a subset of its own."""
         return {}
 
-    @abstractmethod
-    def length(self, example: Example) -> int: ...
+    def length(self, example: Example) -> int:
+        return len(example["tokens"])
 
     @abstractmethod
     def collate(self, examples: Sequence[Example], shape: Shape) -> Batch: ...

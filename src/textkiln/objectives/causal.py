@@ -24,9 +24,6 @@ class Causal(TokenObjective):
     def replayable(self, model: Any) -> bool:
         return is_gpt2(model)
 
-    def length(self, example: Example) -> int:
-        return len(example["tokens"])
-
     def collate(self, examples: Sequence[Example], shape: Shape) -> Batch:
         tokens, real = shape.pad([example["tokens"] for example in examples], self.vocabulary.pad)
         predicted = real & (np.arange(tokens.shape[1]) >= np.array([[example["first_scored"]] for example in examples]))

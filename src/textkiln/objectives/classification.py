@@ -60,17 +60,12 @@ class Classification(Objective):
         return self.load_initial()
 
     def speed_up(self, model: Any) -> None:
-        self.packs = model.config.model_type == "megatron-bert"
-        if self.packs:
-            bert.accept_packed_rows(model)
+        self.packs = bert.accept_packed_rows(model)
 
     def example(self, draw: Draw) -> Example:
         assert draw.row.label is not None
         tokens = self.vocabulary.wrap(draw.row.tokens["text"], self.max_length)
         return {"tokens": tokens, "label": self._ids[draw.row.label], "weight": self.weight(draw.row), "smoothing": 0.0}
-
-    def length(self, example: Example) -> int:
-        return len(example["tokens"])
 
     def collate(self, examples: Sequence[Example], shape: Shape) -> Batch:
         tokens, real = shape.pad([example["tokens"] for example in examples], self.vocabulary.pad)

@@ -96,10 +96,8 @@ class MaskedLM(TokenObjective):
         return self.load_initial()
 
     def speed_up(self, model: Any) -> None:
-        self.packs = model.config.model_type == "megatron-bert"
-        if self.packs:
-            bert.accept_packed_rows(model)
-        else:
+        self.packs = bert.accept_packed_rows(model)
+        if not self.packs:
             super().speed_up(model)
 
     def example(self, draw: Draw) -> Example:
@@ -130,9 +128,6 @@ class MaskedLM(TokenObjective):
             "labels": labels,
             "swapped": swapped,
         }
-
-    def length(self, example: Example) -> int:
-        return len(example["tokens"])
 
     def collate(self, examples: Sequence[Example], shape: Shape) -> Batch:
         tokens, real = shape.pad([example["tokens"] for example in examples], self.vocabulary.pad)

@@ -15,13 +15,12 @@ from textkiln.cluster.jobs import Job, start_logging
 from textkiln.cluster.supervise import cancelled
 from textkiln.config.project import Project, load_project
 from textkiln.config.resources import Placement, Resources
+from textkiln.config.source import DEFAULT_FILE
 from textkiln.errors import UserError
 from textkiln.files import read_record, write_text
 from textkiln.planning.plan import STAGES, Plan
 
 log = logging.getLogger(__name__)
-
-_OWN_CONFIG = Path("config/config.yaml")
 
 
 class Bridge:
@@ -37,7 +36,7 @@ class Bridge:
         if any(character.isspace() for character in sys.executable):
             sys.exit(f"Error: Snakemake cannot start jobs with a Python whose path has a space: {sys.executable}")
         settings = workflow.config_settings
-        default = _OWN_CONFIG if _OWN_CONFIG.exists() else self._home / _OWN_CONFIG
+        default = DEFAULT_FILE if DEFAULT_FILE.exists() else self._home / DEFAULT_FILE
         paths = [Path(os.path.relpath(path)) for path in settings.configfiles or [default]]
         try:
             self._project = load_project(paths, settings.config)

@@ -72,7 +72,7 @@ class Estimator:
 
     def _model(self, name: str) -> Any:
         run, resolved = self._project.runs[name], self._plan.resolved(name)
-        if (parent := start_of(run)[0]) in self._project.runs:
+        if parent := self._project.parent_of(run):
             return self._model(parent)
         if run.init_from:
             if not resolved and is_checkpoint(run.init_from):

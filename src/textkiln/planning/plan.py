@@ -7,7 +7,7 @@ from typing import Any
 
 from textkiln import store
 from textkiln.cluster.jobs import Job
-from textkiln.config.project import Project, start_of
+from textkiln.config.project import Project
 from textkiln.config.run import ResolvedRun, launched_as
 from textkiln.errors import UserError
 from textkiln.files import digest, read_record
@@ -88,9 +88,8 @@ class Plan:
             return self.ledger.refuse(label, str(error))
 
     def _lineage(self, name: str) -> list[str]:
-        run = self.project.runs[name]
-        parent = start_of(run)[0]
-        return [*(self._lineage(parent) if parent in self.project.runs else []), name]
+        parent = self.project.parent_of(self.project.runs[name])
+        return [*(self._lineage(parent) if parent else []), name]
 
     def _steps(self, stage: str, only: str | None) -> Iterable[tuple[str, Callable[[], list[Job]]]]:
         """Early stages are asked for in their own right, so that they proceed while a run waits for something else."""

@@ -37,10 +37,6 @@ class Resolver:
         self.data, self.project, self.ledger = data, data.project, data.ledger
         self._pins: dict[str, ResolvedRun | None] = {}
 
-    def _parent_name(self, run: Run) -> str | None:
-        name = start_of(run)[0]
-        return name if name in self.project.runs else None
-
     def _initial_model(self, name: str, init_from: str) -> Stored:
         if is_checkpoint(init_from):
             return self.data.converted_model(name, init_from, self.tokenizer(name))
@@ -48,7 +44,7 @@ class Resolver:
 
     def _model_type(self, name: str) -> str | None:
         run = self.project.runs[name]
-        if parent := self._parent_name(run):
+        if parent := self.project.parent_of(run):
             return self._model_type(parent)
         if not run.init_from:
             return run.model.architecture
@@ -63,7 +59,7 @@ class Resolver:
                 if not (pinned := launched_in(store.RUNS / run.pin_data)):
                     raise UserError(f"runs.{name}.pin_data: no run has trained in {store.RUNS / run.pin_data}.")
             else:
-                parent = self._parent_name(run) if run.continue_from else None
+                parent = self.project.parent_of(run) if run.continue_from else None
                 pinned = None
                 if run.pin_data:
                     pinned = (
@@ -105,7 +101,7 @@ class Resolver:
     @remembered
     def tokenizer(self, name: str) -> Stored:
         run = self.project.runs[name]
-        if parent := self._parent_name(run):
+        if parent := self.project.parent_of(run):
             return self.tokenizer(parent)
         if run.init_from and not lacks_tokenizer(run.init_from):
             self.data.fetched_model(name, run.init_from)  # first, as it explains a wrong name best
@@ -185,7 +181,7 @@ class Resolver:
         return Resolved(run, data_jobs, parent)
 
     def _origins(self, name: str, settings: Run) -> Origins:
-        parent, pinned = self._parent_name(settings), self.pinned(name)
+        parent, pinned = self.project.parent_of(settings), self.pinned(name)
         fresh = {c: stored for c, stored in self.corpora(name).items() if c not in self.pinned_corpora(name)}
         revisions: dict[str, str | None] = {}
         if settings.init_from and not parent:
@@ -221,7 +217,7 @@ class Resolver:
 
     def _start(self, name: str, settings: Run) -> tuple[Parent | None, dict[str, Any], dict[str, Any]]:
         """The parent run, the fields of ResolvedRun that say where to start, and their part of the fingerprint."""
-        if not (parent_name := self._parent_name(settings)):
+        if not (parent_name := self.project.parent_of(settings)):
             if not settings.init_from:
                 return None, {}, {}
             fetched = self._initial_model(name, settings.init_from)

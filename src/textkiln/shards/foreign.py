@@ -1,18 +1,26 @@
 """Reading the .bin/.idx files of fairseq and Megatron where they lie. Their layouts are in docs/design.md."""
 
 import bisect
+import mmap
 import struct
+from pathlib import Path
 
 import numpy as np
 
 from textkiln.errors import UserError
-from textkiln.shards.indexed import MAGIC, mapped
 
+MAGIC = b"MMIDIDX\0\0"
 FAIRSEQ_EOS = 2
 FAIRSEQ_HEADER = struct.Struct("<9sQBQ")
 TOKEN_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _COUNT = struct.Struct("<Q")
+_AT_ONCE = 2**20
 _MOST_ITEMS = 2**31 - 1  # the tables of examples number them with 32 bits
+
+
+def _mapped(name: str) -> mmap.mmap | bytes:
+    with (path := Path(name)).open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
 
 
 class Foreign:
@@ -25,7 +33,7 @@ class Foreign:
     def __init__(self, prefix: str, kind: str) -> None:
         """Only checks what takes the same time at any size."""
         self.prefix, self.end_marks = prefix, int(kind == "fairseq")
-        index, data = mapped(f"{prefix}.idx"), mapped(f"{prefix}.bin")
+        index, data = _mapped(f"{prefix}.idx"), _mapped(f"{prefix}.bin")
         if index[:6] == b"TNTIDX":
             raise UserError(f"{prefix}.idx has the old `lazy` or `cached` layout. Binarise with the `mmap` one.")
         head = index[: FAIRSEQ_HEADER.size + _COUNT.size].ljust(FAIRSEQ_HEADER.size + _COUNT.size, b"\0")
@@ -57,6 +65,28 @@ class Foreign:
             fault = "is truncated" if len(data) < expected else "does not go with its index"
             raise UserError(f"{prefix}.bin {fault}: it has {len(data):,} bytes, and the index asks for {expected:,}.")
         self.stored = np.frombuffer(data, TOKEN_TYPES[code])
+
+    def check_index(self) -> None:
+        """Reads all of it, which opening does not."""
+        position = 0
+        for first in range(0, len(self), _AT_ONCE):
+            lengths = self.stored_lengths[first : first + _AT_ONCE].astype(np.int64)
+            ends = position + np.cumsum(lengths) * self.item_size
+            wrong = (lengths < self.end_marks) | (
+                self.offsets[first : first + _AT_ONCE] != ends - lengths * self.item_size
+            )
+            if wrong.any():
+                raise UserError(
+                    f"{self.prefix}.idx is damaged: item {first + wrong.argmax():,} has a wrong length or place."
+                )
+            position = int(ends[-1])
+        if not self.end_marks:
+            edges = self.documents
+            in_order = all((np.diff(edges[at : at + _AT_ONCE + 1]) >= 0).all() for at in range(0, len(edges), _AT_ONCE))
+            if not len(edges) or edges[0] or edges[-1] != len(self) or not in_order:
+                raise UserError(
+                    f"{self.prefix}.idx is damaged: its documents do not run from its first item to its last."
+                )
 
     def __len__(self) -> int:
         return len(self.stored_lengths)

@@ -1,19 +1,18 @@
-"""Megatron's sentence-level .bin/.idx files. The layout is in docs/design.md."""
+"""Our shards, which are Megatron's sentence-level .bin/.idx files. The layout is in docs/design.md."""
 
 import bisect
-import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from textkiln.errors import UserError
+from textkiln.shards.foreign import MAGIC, TOKEN_TYPES, Foreign
 
 _HEADER = struct.Struct("<9sQBQQ")
-MAGIC = b"MMIDIDX\0\0"
-_TOKEN_TYPES: dict[int, np.dtype] = {4: np.dtype("<i4"), 8: np.dtype("<u2")}
 
 
 class IndexedWriter:
@@ -32,7 +31,7 @@ class IndexedWriter:
         ids = pa.array(sentences, pa.list_(pa.int32()))
         lengths = ids.value_lengths().to_numpy().astype("<i4")
         documents = np.repeat(np.arange(len(sentences_per_document)), sentences_per_document)
-        tokens = ids.flatten().to_numpy().astype(_TOKEN_TYPES[self._code])
+        tokens = ids.flatten().to_numpy().astype(TOKEN_TYPES[self._code])
         self._bin.write(tokens.tobytes())
         self._lengths.append(lengths[lengths > 0])
         self._document_sizes.append(np.bincount(documents[lengths > 0], minlength=len(sentences_per_document)))
@@ -41,7 +40,7 @@ class IndexedWriter:
     def finish(self) -> None:
         self._bin.close()
         lengths = np.concatenate(self._lengths)
-        offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * _TOKEN_TYPES[self._code].itemsize
+        offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(TOKEN_TYPES[self._code]).itemsize
         documents = np.cumsum(np.concatenate(self._document_sizes), dtype="<i8")
         with Path(f"{self._prefix}.idx").open("wb") as file:
             file.write(_HEADER.pack(MAGIC, 1, self._code, len(lengths), len(documents)))
@@ -49,9 +48,12 @@ class IndexedWriter:
                 file.write(array.tobytes())
 
 
-def mapped(name: str) -> mmap.mmap | bytes:
-    with (path := Path(name)).open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+@contextmanager
+def _rebuildable(prefix: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{error} Delete {prefix.parent} to have it built again.") from None
 
 
 class Indexed:
@@ -59,33 +61,16 @@ class Indexed:
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
-        index, data = mapped(f"{prefix}.idx"), mapped(f"{prefix}.bin")
-        magic, version, code, sentences, documents = _HEADER.unpack(index[: _HEADER.size].ljust(_HEADER.size, b"\0"))
-        expected = _HEADER.size + 12 * sentences + 8 * documents
-        if (magic, version) != (MAGIC, 1) or code not in _TOKEN_TYPES or len(index) != expected:
-            raise UserError(f"{prefix}.idx is damaged. Delete its folder to have it built again.")
-        self._item_size = _TOKEN_TYPES[code].itemsize
-        self.lengths = np.frombuffer(index, "<i4", sentences, _HEADER.size)
-        self._offsets = np.frombuffer(index, "<i8", sentences, _HEADER.size + 4 * sentences)
-        # The first sentence of each document, and then the number of sentences.
-        self.documents = np.frombuffer(index, "<i8", documents, _HEADER.size + 12 * sentences)
-        size = int(self._offsets[-1]) + int(self.lengths[-1]) * self._item_size if sentences else 0
-        if len(data) != size or size % self._item_size:
-            raise UserError(
-                f"{prefix}.bin does not have the size that its index gives. Delete its folder to rebuild it."
-            )
-        self.tokens = np.frombuffer(data, _TOKEN_TYPES[code])
+        with _rebuildable(prefix):
+            self._file = file = Foreign(str(prefix), "megatron")
+        self._item_size, self._offsets = file.item_size, file.offsets
+        self.tokens, self.lengths, self.documents = file.stored, file.stored_lengths, file.documents
 
     def checked(self) -> Self:
-        """Reads the whole index, which opening does not."""
-        ends, documents = np.cumsum(self.lengths, dtype=np.int64) * self._item_size, self.documents
-        in_order = (
-            len(documents)
-            and (documents[0], documents[-1]) == (0, len(ends))
-            and (documents[1:] >= documents[:-1]).all()
-        )
-        if not in_order or (self.lengths <= 0).any() or not np.array_equal(self._offsets, np.append(0, ends)[:-1]):
-            raise UserError(f"{self.prefix}.idx is damaged. Delete its folder to have it built again.")
+        with _rebuildable(self.prefix):
+            self._file.check_index()
+            if not self.lengths.all():
+                raise UserError(f"{self.prefix}.idx is damaged: it has an empty sentence.")
         return self
 
     def sentence_starts(self, first: int, end: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from textkiln.config.data import SPLITS, Split
 from textkiln.corpus.binarised import Pair
+from textkiln.corpus.manifest import write_manifest
 from textkiln.errors import UserError
 from textkiln.files import digest, file_sha256, read_record, write_record
 from textkiln.shards.foreign import FAIRSEQ_EOS, Foreign
@@ -29,7 +30,7 @@ def inspect_files(kind: str, prefixes: dict[str, str]) -> None:
 
 
 def inspect(file: Foreign) -> dict[str, Any]:
-    _check_index(file)
+    file.check_index()
     checksum, largest, documents = hashlib.sha256(), 0, max(0, len(file.documents) - 1)
     for first in range(0, len(file), _AT_ONCE):
         end = min(first + _AT_ONCE, len(file))
@@ -57,24 +58,6 @@ def inspect(file: Foreign) -> dict[str, Any]:
         "tokens": len(file.stored) - file.end_marks * len(file),
         "largest_id": largest,
     }
-
-
-def _check_index(file: Foreign) -> None:
-    position = 0
-    for first in range(0, len(file), _AT_ONCE):
-        lengths = file.stored_lengths[first : first + _AT_ONCE].astype(np.int64)
-        ends = position + np.cumsum(lengths) * file.item_size
-        wrong = (lengths < file.end_marks) | (file.offsets[first : first + _AT_ONCE] != ends - lengths * file.item_size)
-        if wrong.any():
-            raise UserError(
-                f"{file.prefix}.idx is damaged: item {first + wrong.argmax():,} has a wrong length or place."
-            )
-        position = int(ends[-1])
-    if not file.end_marks:
-        edges = file.documents
-        in_order = all((np.diff(edges[at : at + _AT_ONCE + 1]) >= 0).all() for at in range(0, len(edges), _AT_ONCE))
-        if not len(edges) or edges[0] or edges[-1] != len(file) or not in_order:
-            raise UserError(f"{file.prefix}.idx is damaged: its documents do not run from its first item to its last.")
 
 
 def _check_dictionaries(paths: list[str]) -> None:
@@ -133,16 +116,10 @@ def gather(
         same[0] | {"weight": round(sum(part["weight"] for part in same) / total, 12) if total else None}
         for _, same in sorted(copies.items())
     ]
-    by_split = {split: [part for part in parts if part["split"] == split] for split in SPLITS}
-    digests = {split: digest([[part["digest"], part["weight"]] for part in by_split[split]]) for split in SPLITS}
-    documents = {split: sum(part["documents"] for part in by_split[split]) for split in SPLITS}
-    read, kept = sum(record["documents"] for _, record in files), sum(documents.values())
-    counts = {"read": read, "kept": kept, "dropped": {"in a copy of another file": read - kept} if read > kept else {}}
+    read = sum(record["documents"] for _, record in files)
+    left_out = read - sum(part["documents"] for part in parts)
+    dropped = {"in a copy of another file": left_out} if left_out else {}
     listed = [{"path": pair.prefix, **record} for pair, record in files]
-    write_record(
-        Path(manifest),
-        {"kind": kind, "digests": digests, **counts, "documents": documents, "parts": parts, "files": listed},
-    )
-    splits = ", ".join(f"{count:,} {split}" for split, count in documents.items())
-    repeated = f" {read - kept:,} more lie in copies of other files, and are left out." * (read > kept)
+    splits = write_manifest(manifest, parts, "weight", read, dropped, kind=kind, files=listed)
+    repeated = f" {left_out:,} more lie in copies of other files, and are left out." * bool(left_out)
     log.info("Corpus %s is sound, and is read where it lies. Documents: %s.%s", name, splits, repeated)

@@ -12,7 +12,7 @@ from textkiln.tokenization.trainers import BART_SPECIALS, add_specials, sentence
 
 FAIRSEQ_SPECIALS = [BART_SPECIALS[role] for role in ("bos", "pad", "eos", "unk")]
 _MASK = BART_SPECIALS["mask"]
-_LINE = re.compile(r"(.+) (-?\d{1,30})( #fairseq:overwrite)?")
+_LINE = re.compile(r"(.+) (-?\d{1,30})(?: #fairseq:overwrite)?")
 _FILLER = re.compile(r"madeupword\d+")
 # A dictionary also lists the rare characters that SentencePiece passes on without knowing them.
 _MOST_UNKNOWN = 0.05

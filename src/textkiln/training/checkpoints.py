@@ -14,9 +14,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
-from textkiln.files import PARTIAL, atomic_folder, file_sha256, partial_path, read_record, write_record
+from textkiln.files import PARTIAL, file_sha256, partial_path, read_record
 from textkiln.store import CHECKPOINT_RECORD, RunFolder
+from textkiln.training.journal import trim_metrics
+from textkiln.training.sealing import new_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +41,8 @@ def set_aside(checkpoint: Path) -> Path:
     return checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
 
 
-def newest_sound(folder: RunFolder) -> Path | None:
-    """For the run's writer. Sets damaged checkpoints aside, and clears away what a killed writer left."""
+def _newest_sound(folder: RunFolder) -> Path | None:
+    """Sets damaged checkpoints aside, and clears away what a killed writer left."""
     for leftover in folder.checkpoints.glob(f"{PARTIAL}*"):
         shutil.rmtree(leftover)
     for checkpoint in map(folder.checkpoint, reversed(folder.saved_steps())):
@@ -49,6 +52,22 @@ def newest_sound(folder: RunFolder) -> Path | None:
             "%s is damaged: %s. It is now %s; going back before it.", checkpoint, damage, set_aside(checkpoint).name
         )
     return None
+
+
+def starting_point(run: ResolvedRun) -> tuple[Path | None, dict[str, Any]]:
+    """For the run's writer: the checkpoint to go on from, if any, and its progress. metrics.jsonl is cut back to it."""
+    origin, progress = Path(run.origin) if run.origin else None, {"step": 0}
+    if checkpoint := _newest_sound(run.files):
+        record = read_record(checkpoint / CHECKPOINT_RECORD)
+        if record["fingerprint"] != run.fingerprint:
+            raise UserError(f"{checkpoint} belongs to a run with other data or settings. Move it away.")
+        progress = record["progress"]
+    elif checkpoint := origin:
+        if damage := find_damage(checkpoint):
+            raise UserError(f"continue_from: {checkpoint} cannot be used, as {damage}. Choose another step.")
+        progress = read_record(checkpoint / CHECKPOINT_RECORD)["progress"] | {"best": None}
+    trim_metrics(run.files.metrics, progress["step"], RunFolder(origin.parents[1]).metrics if origin else None)
+    return checkpoint, progress
 
 
 def prune(folder: RunFolder, keep_last: int) -> None:
@@ -93,13 +112,9 @@ class Writer:
     def _write(self, step: int, files: dict[str, dict[str, Tensor]], record: dict[str, Any], keep: bool) -> None:
         started = time.monotonic()
         try:
-            with atomic_folder(self._folder.checkpoint(step)) as partial:
+            with new_checkpoint(self._folder, step, record, keep) as partial:
                 for name, tensors in files.items():
                     save_file(tensors, partial / name)
-                checksums = {name: file_sha256(partial / name) for name in files}
-                write_record(partial / CHECKPOINT_RECORD, record | {"sha256": checksums})
-                if keep:
-                    (partial / self._folder.keep_mark(step).name).touch()
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"The checkpoint of step {step} could not be written: {error}. Earlier ones are unharmed. "

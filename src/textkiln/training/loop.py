@@ -14,6 +14,7 @@ from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.files import write_record
+from textkiln.training.cadence import Cadence
 from textkiln.training.journal import Diverged
 from textkiln.training.loader import Update, prefetch
 from textkiln.training.profiling import Tracer
@@ -34,10 +35,9 @@ def train(trainer: Trainer, until: int) -> bool:
 
 
 def _loop(trainer: Trainer, steps: range, updates: Iterator[Update], tracer: Tracer) -> bool:
-    settings, world, pulse, progress = trainer.run.settings, trainer.world, trainer.world.pulse, trainer.progress
-    journal, saving = trainer.journal, settings.checkpoint
-    stop_at = pulse.launch.stop_at if pulse.launch else None
+    world, pulse, progress, journal = trainer.world, trainer.world.pulse, trainer.progress, trainer.journal
     until, step_seconds = steps.stop - 1, 0.0
+    cadence = Cadence(trainer.run.settings.model_dump(), until, pulse)
 
     for step in steps:
         tracer.at(step)
@@ -51,13 +51,11 @@ def _loop(trainer: Trainer, steps: range, updates: Iterator[Update], tracer: Tra
         # One exchange settles what the loss is divided by, and what clocks and signals have told any rank.
         pulse.at(Phase.WAITING_FOR_RANKS)
         batches = update["batches"]
-        out_of_time = stop_at is not None and time.time() + step_seconds + trainer.writer.seconds > stop_at
-        save_is_due = saving.every_minutes and time.monotonic() - trainer.saved_at > 60 * saving.every_minutes
         counts = [sum(batch["counts"][term] for batch in batches) for term in trainer.objective.terms]
         tokens = sum(batch["tokens"] for batch in batches)
         flops = sum(trainer.updater.passes.flops @ batch["workload"] for batch in batches)
-        flags = [pulse.stop_requested or out_of_time, bool(save_is_due)]
-        everyone = world.gather([*flags, len(batches), waited, tokens, flops, *counts])
+        wishes = cadence.wishes(trainer.saved_at, step_seconds + trainer.writer.seconds)
+        everyone = world.gather([*wishes, len(batches), waited, tokens, flops, *counts])
         stop, save_is_due, most_batches, waited = everyone[:, :4].max(0)
         (tokens, flops), counts = everyone[:, 4:6].sum(0), everyone[:, 6:].sum(0)
         if stop or save_is_due:
@@ -70,20 +68,14 @@ def _loop(trainer: Trainer, steps: range, updates: Iterator[Update], tracer: Tra
         step_seconds = time.perf_counter() - began if step > steps.start else 0.0  # the first one compiles
 
         validate = trainer.validator.is_due(step, last=step == until)
-        if validate or step == until or step % settings.log_every_steps == 0:
+        if validate or cadence.logs(step):
             line = journal.line(trainer.updater.rate(step))
             journal.write(line | trainer.validator.validate(progress) if validate else line)
 
-        keep = step == until or step in settings.milestones or _is_multiple(step, saving.keep_every_steps)
-        is_best = progress.best is not None and progress.best["step"] == step
-        if keep or is_best or _is_multiple(step, saving.every_steps):
-            trainer.save(keep)
+        if cadence.saves(step, progress.best):
+            trainer.save(cadence.keeps(step))
         trainer.writer.check()
     return True
-
-
-def _is_multiple(step: int, interval: int | None) -> bool:
-    return interval is not None and step % interval == 0
 
 
 def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:

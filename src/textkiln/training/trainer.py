@@ -4,7 +4,6 @@ import logging
 import resource
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,17 +13,16 @@ from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Scorer
-from textkiln.files import digest, read_record, sync
+from textkiln.files import digest, sync
 from textkiln.models.attention import enable_kernel
 from textkiln.models.compiling import CompileCache, compile_layers, graphs_compiled, should_compile
 from textkiln.models.flops import peak_tflops
 from textkiln.models.hardware import compute_dtype, micro_batch_shape
 from textkiln.models.loading import WEIGHTS, cast_exact_buffers, load_weights
 from textkiln.objectives import objective_of
-from textkiln.store import CHECKPOINT_RECORD, RunFolder
 from textkiln.stream.order import Order, describe_mix
 from textkiln.training import checkpoints
-from textkiln.training.journal import Diverged, Journal, Progress, trim_metrics
+from textkiln.training.journal import Diverged, Journal, Progress
 from textkiln.training.loader import Updates
 from textkiln.training.memory import Room
 from textkiln.training.parallel import Losses, Placed
@@ -42,7 +40,8 @@ class Trainer:
         began = time.monotonic()
         self.run, self.world, self.folder = run, world, run.files
         performance = run.settings.performance
-        checkpoint, self.progress = world.share(self._starting_point() if world.is_first else None)[0]
+        checkpoint, progress = world.share(checkpoints.starting_point(run) if world.is_first else None)[0]
+        self.progress = Progress(**progress)
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
 
         self.objective = objective = objective_of(run)
@@ -113,21 +112,6 @@ class Trainer:
         cast_exact_buffers(model, dtype)
         layout = Sharded if performance.shard_weights and self.world.size > 1 else Replicated
         return layout(Losses(self.objective, model).train(), dtype, self.world)
-
-    def _starting_point(self) -> tuple[Path | None, Progress]:
-        run, origin = self.run, Path(self.run.origin) if self.run.origin else None
-        progress = Progress()
-        if checkpoint := checkpoints.newest_sound(self.folder):
-            record = read_record(checkpoint / CHECKPOINT_RECORD)
-            if record["fingerprint"] != run.fingerprint:
-                raise UserError(f"{checkpoint} belongs to a run with other data or settings. Move it away.")
-            progress = Progress(**record["progress"])
-        elif checkpoint := origin:
-            if damage := checkpoints.find_damage(checkpoint):
-                raise UserError(f"continue_from: {checkpoint} cannot be used, as {damage}. Choose another step.")
-            progress = Progress(**read_record(checkpoint / CHECKPOINT_RECORD)["progress"] | {"best": None})
-        trim_metrics(self.folder.metrics, progress.step, RunFolder(origin.parents[1]).metrics if origin else None)
-        return checkpoint, progress
 
     def save(self, keep: bool = False) -> None:
         """All ranks call this together. It returns once rank 0 has a copy; the writing goes on in the background."""

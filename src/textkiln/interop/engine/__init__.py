@@ -4,5 +4,3 @@ from textkiln.store import STORE
 
 # Where fairseq's Python is.
 FAIRSEQ_RECORD = STORE / "fairseq.json"
-# fairseq's own file in each checkpoint's folder.
-FAIRSEQ_STATE = "checkpoint.pt"

@@ -16,16 +16,13 @@ from textkiln.cluster.launch import Launcher
 from textkiln.cluster.watch import Ending
 from textkiln.config.fairseq import TOKENS_AROUND_A_LINE, flags
 from textkiln.config.run import ResolvedRun
-from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Sample
 from textkiln.files import read_record, write_record
 from textkiln.interop.data_bin import Dictionary
-from textkiln.interop.engine import FAIRSEQ_STATE
 from textkiln.interop.engine.weights import write_initial
 from textkiln.objectives import objective_of
-from textkiln.store import CHECKPOINT_RECORD, RunFolder
+from textkiln.store import FAIRSEQ_STATE
 from textkiln.training import checkpoints
-from textkiln.training.journal import trim_metrics
 from textkiln.training.record import LaunchRecord
 
 _SECONDS_BETWEEN_CHORES = 10
@@ -82,23 +79,15 @@ def _now_and_then(action: Callable[[], None]) -> Iterator[None]:
 
 def _starting_point(run: ResolvedRun, place: Path) -> tuple[list[str], dict[str, Any]]:
     """The flags that give fairseq its model and its state, and the progress so far."""
-    folder, origin, optimizer = run.files, run.origin and Path(run.origin), run.settings.optimizer
     words = write_initial(objective_of(run), place / "initial.pt") if run.initial_model else []
-    progress: dict[str, Any] = {"step": 0, "tokens": 0, "best": None, "unlogged": []}
-    if checkpoint := checkpoints.newest_sound(folder):
-        progress = read_record(checkpoint / CHECKPOINT_RECORD)["progress"]
-    elif origin:
-        if damage := checkpoints.find_damage(checkpoint := origin):
-            raise UserError(f"continue_from: {origin} cannot be used, as {damage}. Choose another step.")
-        progress = read_record(origin / CHECKPOINT_RECORD)["progress"] | {"best": None}
-    trim_metrics(folder.metrics, progress["step"], RunFolder(origin.parents[1]).metrics if origin else None)
+    checkpoint, progress = checkpoints.starting_point(run)
     if checkpoint:
         # A branch may have changed these, which fairseq would take from the checkpoint.
-        overrides = optimizer.model_dump(include={"betas", "eps", "weight_decay"})
+        overrides = run.settings.optimizer.model_dump(include={"betas", "eps", "weight_decay"})
         words += [f"--restore-file={checkpoint / FAIRSEQ_STATE}", f"--optimizer-overrides={overrides}"]
     elif words:
         words.append(f"--finetune-from-model={place / 'initial.pt'}")
-    return words, progress
+    return words, {"tokens": 0, "best": None, "unlogged": []} | progress
 
 
 def _rank_orders(run: ResolvedRun, orders: dict[str, Any], place: Path) -> dict[str, Any]:

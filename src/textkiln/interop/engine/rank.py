@@ -21,15 +21,12 @@ from typing import Any
 from textkiln.cluster.lock import Locked, writer_lock
 from textkiln.cluster.pulse import STOP_SIGNALS, Launch, Phase, Pulse, on_stop_signals, when_orphaned
 from textkiln.errors import UserError
-from textkiln.files import atomic_folder, file_sha256, read_record, sync, write_record
-from textkiln.interop.engine import FAIRSEQ_STATE
-from textkiln.store import CHECKPOINT_RECORD, RunFolder
+from textkiln.files import read_record, sync, write_record
+from textkiln.store import FAIRSEQ_STATE, RunFolder
+from textkiln.training.cadence import Cadence, is_multiple
+from textkiln.training.sealing import new_checkpoint
 
 _NATS_PER_BIT = math.log(2)
-
-
-def _is_multiple(step: int, interval: int | None) -> bool:
-    return interval is not None and step % interval == 0
 
 
 class Steward:
@@ -48,6 +45,7 @@ class Steward:
         self._saved_step, self._saved_at = self.progress["step"], time.monotonic()
         self._step_seconds = self._save_seconds = self._rate = 0.0
         self._clock, self._tokens_at_clock = 0.0, self.progress["tokens"]
+        self._cadence = Cadence(self.settings, orders["until"], pulse)
         self._control: Any = None
 
     def run(self) -> bool:
@@ -133,10 +131,8 @@ class Steward:
         """Whether any rank's clock or signals ask to stop, and to save."""
         import torch
 
-        stop_at, minutes = self.launch.stop_at, self.settings["checkpoint"]["every_minutes"]
-        out_of_time = stop_at is not None and time.time() + self._step_seconds + self._save_seconds > stop_at
-        save_is_due = bool(minutes) and time.monotonic() - self._saved_at > 60 * minutes
-        wishes = torch.tensor([self.pulse.stop_requested or out_of_time, save_is_due], dtype=torch.int32)
+        own = self._cadence.wishes(self._saved_at, self._step_seconds + self._save_seconds)
+        wishes = torch.tensor(own, dtype=torch.int32)
         if self._control:
             self.pulse.at(Phase.WAITING_FOR_RANKS)
             torch.distributed.all_reduce(wishes, group=self._control)
@@ -144,24 +140,17 @@ class Steward:
 
     def after_update(self, cfg: Any, trainer: Any, task: Any, epochs: Any, _: Any, end_of_epoch: bool) -> Any:
         """In place of fairseq's `validate_and_save`."""
-        settings, saving, progress = self.settings, self.settings["checkpoint"], self.progress
-        step, (stop, save), keep = progress["step"], self._agree(), False
+        cadence, progress = self._cadence, self.progress
+        step, (stop, save) = progress["step"], self._agree()
         if progress["unlogged"] and step > self._saved_step:
-            last, every = step >= self.orders["until"], settings["validation"]["every_steps"]
-            validate = self.orders["subsets"] and (last or (_is_multiple(step, every) if every else end_of_epoch))
-            if validate or last or _is_multiple(step, settings["log_every_steps"]):
+            last, every = step >= self.orders["until"], self.settings["validation"]["every_steps"]
+            validate = self.orders["subsets"] and (last or (is_multiple(step, every) if every else end_of_epoch))
+            if validate or cadence.logs(step):
                 line = self._line()
                 self._write(line | self._validation(cfg, trainer, task, epochs) if validate else line)
-            keep = last or step in settings["milestones"] or _is_multiple(step, saving["keep_every_steps"])
-            save = (
-                save
-                or keep
-                or _is_multiple(step, saving["every_steps"])
-                or step == (progress["best"] or {}).get("step")
-            )
-            stop = stop or last
+            stop, save = stop or last, save or cadence.saves(step, progress["best"])
         if (stop or save) and step > self._saved_step:
-            self._save(trainer, epochs, keep)
+            self._save(trainer, epochs)
         self.pulse.at(Phase.LOADING_DATA, step + 1)
         return [None], stop
 
@@ -199,7 +188,7 @@ class Steward:
         self.pulse.beat.loss = line["loss"]
         self._clock, self._tokens_at_clock = time.monotonic(), line["tokens"]
 
-    def _save(self, trainer: Any, epochs: Any, keep: bool) -> None:
+    def _save(self, trainer: Any, epochs: Any) -> None:
         self.pulse.at(Phase.SAVING)
         step, began = self.progress["step"], time.monotonic()
         trainer.consolidate_optimizer()
@@ -207,13 +196,9 @@ class Steward:
             position = epochs.state_dict()
             position["examples"] = position["iterations_in_epoch"] * self.micro_batch * self.ranks
             sync(self.folder.metrics)  # a checkpoint must not outlive the lines before it
-            with atomic_folder(self.folder.checkpoint(step)) as new:
+            record = {"fingerprint": self.orders["fingerprint"], "progress": self.progress}
+            with new_checkpoint(self.folder, step, record, self._cadence.keeps(step)) as new:
                 trainer.save_checkpoint(str(new / FAIRSEQ_STATE), {"train_iterator": position, "val_loss": None})
-                record = {"fingerprint": self.orders["fingerprint"], "progress": self.progress}
-                checksums = {FAIRSEQ_STATE: file_sha256(new / FAIRSEQ_STATE)}
-                write_record(new / CHECKPOINT_RECORD, record | {"sha256": checksums})
-                if keep:
-                    (new / self.folder.keep_mark(step).name).touch()
         self._saved_step, self._saved_at = step, time.monotonic()
         self._save_seconds = self._saved_at - began
 

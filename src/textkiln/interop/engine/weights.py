@@ -8,10 +8,10 @@ import torch
 from textkiln.errors import UserError
 from textkiln.interop import bart
 from textkiln.interop.data_bin import Dictionary
-from textkiln.interop.engine import FAIRSEQ_STATE
 from textkiln.interop.pickles import load_checkpoint
 from textkiln.interop.weights import fill
 from textkiln.objectives.base import Objective
+from textkiln.store import FAIRSEQ_STATE
 
 
 def write_initial(objective: Objective, path: Path) -> list[str]:

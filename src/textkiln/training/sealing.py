@@ -1,0 +1,20 @@
+"""Making a checkpoint's folder, for either engine. It needs only the standard library."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from textkiln.files import atomic_folder, file_sha256, write_record
+from textkiln.store import CHECKPOINT_RECORD, RunFolder
+
+
+@contextmanager
+def new_checkpoint(folder: RunFolder, step: int, record: dict[str, Any], keep: bool) -> Iterator[Path]:
+    """Yield a folder to write into. It then gets its record, with checksums, and its name."""
+    with atomic_folder(folder.checkpoint(step)) as partial:
+        yield partial
+        checksums = {path.name: file_sha256(path) for path in sorted(partial.iterdir())}
+        write_record(partial / CHECKPOINT_RECORD, record | {"sha256": checksums})
+        if keep:
+            (partial / folder.keep_mark(step).name).touch()
