@@ -25,6 +25,7 @@ dependencies:
       - sentencepiece==0.2.3
       - sentencex==1.0.32
       - snowballstemmer==3.2.1
+      - tabulate==0.10.0
       - tensorboard==2.22.0
       - tokenizers==0.23.3
       - transformers==5.27.1

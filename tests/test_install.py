@@ -1,18 +1,34 @@
-"""From a wheel, outside the checkout."""
+"""What is installed: a wheel outside the checkout, and the conda environment."""
 
 import json
+import re
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
 from cluster import Cluster
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support import ROOT
 
-pytestmark = pytest.mark.slow
+from textkiln.config.source import read_yaml
 
 
+def test_the_conda_environment_has_every_dependency_of_a_job_at_the_tested_version():
+    def by_name(lines):
+        return {canonicalize_name((each := Requirement(line)).name): each.specifier for line in lines}
+
+    environment = by_name(read_yaml(ROOT / "envs/textkiln.yaml")["dependencies"][-1]["pip"])
+    tested = by_name(re.findall(r"^\w[^;\s]+", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
+    needed = by_name(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    assert {name for name in needed if "snakemake" not in name} <= environment.keys()
+    assert environment.items() <= tested.items()
+
+
+@pytest.mark.slow
 def test_a_wheel_makes_a_project_that_trains_here_and_on_slurm(lab):
     def run(*command, **options):
         result = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)

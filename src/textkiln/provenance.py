@@ -5,14 +5,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from textkiln import __version__
 from textkiln.files import read_record
 
-_PACKAGES = ("textkiln", "torch", "transformers", "tokenizers", "sentencepiece", "sentencex", "numpy", "triton")
+_PACKAGES = ("torch", "transformers", "tokenizers", "sentencepiece", "sentencex", "numpy", "triton")
 
 
 def versions() -> dict[str, str]:
     installed = {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
-    return {"python": platform.python_version(), "textkiln": "unknown", **installed}  # as run from a source tree
+    return {"python": platform.python_version(), "textkiln": __version__, **installed}
 
 
 def raw_files(origins: dict[str, Any]) -> dict[str, dict[str, list[str]]]:

@@ -8,6 +8,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from textkiln import __version__
 from textkiln.cli import check, clean, convert, init, preview, report, status, translate
 from textkiln.cluster.jobs import start_logging
 from textkiln.errors import UserError
@@ -17,6 +18,7 @@ _SUBCOMMANDS = (init, check, preview, status, report, clean, convert, translate)
 
 def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(prog="textkiln", description="Tools around the textkiln workflow.")
+    whole.add_argument("--version", action="version", version=f"textkiln {__version__}")
     choices = whole.add_subparsers(title="commands", required=True)
     for module in _SUBCOMMANDS:
         text = module.__doc__ or ""

@@ -12,6 +12,7 @@ from typing import Any
 from textkiln import store
 from textkiln.cluster import sbatch, slurm
 from textkiln.cluster.jobs import Job, start_logging
+from textkiln.cluster.package import python_path
 from textkiln.cluster.supervise import cancelled
 from textkiln.config.project import Project, load_project
 from textkiln.config.resources import Placement, Resources
@@ -119,7 +120,7 @@ class Bridge:
             python = [sys.executable]
             methods = self._workflow.deployment_settings.deployment_method
             if not own_python and any(method.name == "CONDA" for method in methods):
-                python = ["env", f"PYTHONPATH={Path(__file__).parents[2]}", "python"]
+                python = ["env", f"PYTHONPATH={python_path(Path('.snakemake'))}", "python"]
             return [*python, "-P", str(self._home / "workflow_scripts" / script)]
 
         return words

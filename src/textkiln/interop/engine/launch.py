@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-import textkiln
 from textkiln.cluster.jobs import Job
 from textkiln.cluster.launch import Launcher
+from textkiln.cluster.package import python_path
 from textkiln.cluster.watch import Ending
 from textkiln.config.fairseq import TOKENS_AROUND_A_LINE, flags
 from textkiln.config.run import ResolvedRun
@@ -116,12 +116,9 @@ def start_fairseq(job: Job, orders: dict[str, Any], launcher: Launcher) -> Endin
     place.mkdir(parents=True)
     write_record(place / "orders.json", rank_orders := _rank_orders(run, orders, place))
 
-    # The ranks get this package alone: what is installed beside it is built for another Python.
-    (place / "path").mkdir()
-    (place / "path" / "textkiln").symlink_to(Path(textkiln.__file__).parent)
     resources = launcher.resources
     python = resources.fairseq_python or read_record(Path(orders["fairseq"]))["python"]
-    path = os.pathsep.join(filter(None, [str((place / "path").absolute()), resources.env.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [python_path(place), resources.env.get("PYTHONPATH")]))
     # fairseq cannot load its own checkpoints otherwise. It gets only those that we wrote, with their checksums checked.
     variables = {"PYTHONPATH": path, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
     quiet = {"PYTHONWARNINGS": "ignore"}  # or each rank prints a page about what is deprecated
