@@ -49,8 +49,7 @@ def in_new_process(function: Any, *arguments: Any) -> Any:
 
 def fast(run: ResolvedRun) -> dict[str, Any]:
     launches = [in_new_process(launch, run, until) for until in (run.steps // 2, run.steps)]
-    lines = run.files.metrics.read_text().splitlines()
-    return {"fast": [json.loads(line)["loss"] for line in lines], "launches": launches}
+    return {"fast": [line["loss"] for line in run.files.metric_lines()], "launches": launches}
 
 
 def plain(run: ResolvedRun) -> dict[str, Any]:

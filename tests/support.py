@@ -301,7 +301,7 @@ def assert_identical(first, second):
 
 def metrics(run, timed=False):
     folder = run if isinstance(run, RunFolder) else RunFolder(Path(run.folder))
-    lines = [json.loads(line) for line in folder.metrics.read_text().splitlines()]
+    lines = folder.metric_lines()
     clocks = () if timed else ("time", "tokens_per_second", "tflops", "mfu", "data_wait_share")
     return [{key: value for key, value in line.items() if key not in clocks} for line in lines]
 

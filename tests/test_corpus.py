@@ -114,6 +114,19 @@ def test_several_readers_of_one_file_give_the_manifest_of_one(lab, monkeypatch):
     assert Path("results/corpora/prose.json").read_text() == shared_out
 
 
+def test_skipping_bad_rows_reads_again_only_the_files_that_have_any(lab):
+    Path("data/c.jsonl").write_text('{"text": "Fine."}\n{"text": "Cut')
+    with pytest.raises(UserError, match="on_error: skip"):
+        lab.make("corpus")
+    lab.config["corpora"]["prose"] |= {"on_error": "skip", "deduplicate": "exact"}
+    lab.make("corpus")
+    ordered = [entry.orders["files"] for job, entry in lab.last_plan.ledger.entries.items() if job.rule == "read_files"]
+    assert [file.path for files in ordered for file in files.values()] == ["data/c.jsonl"]
+    lab.config["corpora"]["prose"]["on_error"] = "stop"
+    with pytest.raises(UserError, match="on_error: skip"):
+        lab.make("corpus")
+
+
 def test_plain_text_has_a_document_on_each_line_or_between_blank_lines():
     Path("a.txt").write_text("One. Two.\nThree.\n\n\nFour.")
     assert documents(read("a.txt")) == [["One.", " Two."], ["Three."], ["Four."]]
@@ -125,6 +138,7 @@ def test_sentences_are_split_by_language():
     assert split_sentences(text, "de") == ["Sie kam am 3. Oktober nach Berlin.", " Es regnete."]
     assert len(split_sentences(text, "en")) == 3
     assert {len(split_sentences(text, spelling)) for spelling in ("DE", "de-DE", "de_AT", "German")} == {2}
+    assert len(split_sentences(text, "de_news")) == 3, "a source's name is no language"
     assert split_sentences("你好。我是谁？好的", "zh") == ["你好。", "我是谁？", "好的"]
 
 
@@ -257,12 +271,13 @@ def test_a_second_pattern_does_not_put_test_data_into_training():
         assert [file.split for file in find_files("c", Corpus(files=files))] == ["test"]
 
 
-def test_commas_in_a_table_of_one_column_are_text_unless_they_make_columns():
-    Path("a.csv").write_text('text\nWell, then.\n"One; two."\nYes,\n')
-    assert documents(read("a.csv")) == [["Well, then."], ["One; two."], ["Yes,"]]
-    Path("a.csv").write_text("text\n1,One.\n2,Two.\n")
-    with pytest.raises(UserError, match="line 2: 2 fields where the header has 1"):
+def test_commas_in_a_table_of_one_column_are_text_unless_they_could_make_columns():
+    Path("a.csv").write_text('text\nWell, then.\n"One, two.",\nYes.,,\n')
+    assert documents(read("a.csv")) == [["Well, then."], ["One, two."], ["Yes."]]
+    Path("a.csv").write_text("text\nWell, then.\n1,5 kg\n")
+    with pytest.raises(UserError, match=r"line 3: 2 fields where the header has 1.*`separator`"):
         read("a.csv")
+    assert documents(read("a.csv", separator=";")) == [["Well, then."], ["1,5 kg"]]
 
 
 def test_stray_quotes_in_a_tsv_file_do_not_merge_rows_unnoticed():
@@ -271,6 +286,8 @@ def test_stray_quotes_in_a_tsv_file_do_not_merge_rows_unnoticed():
         read("a.tsv")
     assert documents(read("a.tsv", quoting=False)) == [['"Wait.'], ['Go on."']]
     assert len(documents(read("a.tsv", quoting=True))) == 1
+    Path("a.tsv").write_text('id\ttext\n1\t"def f():\n\treturn"\n')
+    assert len(documents(read("a.tsv"))) == 1
 
 
 def test_rows_without_their_empty_last_fields_are_kept_and_named(caplog):
@@ -284,9 +301,10 @@ def test_rows_without_their_empty_last_fields_are_kept_and_named(caplog):
     [
         ("a.csv", b"text,stars\nOne.,5\nTw"),
         ("a.csv", b'stars,text\n5,One.\n4,"Two, an'),
+        ("a.csv", "text\nOne.\nTvå".encode()[:-1]),
         ("a.txt", "One.\n\nTvå".encode()[:-1]),
     ],
-    ids=["fields", "quote", "character"],
+    ids=["fields", "quote", "character in a table", "character"],
 )
 def test_a_cut_last_line_is_named_or_counted(name, content):
     Path(name).write_bytes(content)

@@ -26,6 +26,7 @@ from textkiln.export.build import export_model
 from textkiln.files import read_record
 from textkiln.objectives import objective_of
 from textkiln.objectives.base import to_device
+from textkiln.shards.dataset import Examples
 from textkiln.stream.batching import Shape
 from textkiln.stream.order import Order
 from textkiln.training.optimizers import build_optimizer, prepare_step
@@ -221,6 +222,8 @@ def test_new_decoding_trains_nothing_and_a_new_metric_generates_nothing(lab):
     assert {frozenset(item["references"]) - {item["input"][:60].strip()} for item in sampled} == {
         frozenset({"Another."})
     }
+    few = generation.distinct_sources(Examples.of(lab.resolve().datasets["pairs"], "test"), 0, "test", most=3)
+    assert [item.saved["references"] for item in few] == [item["references"] for item in sampled[:3]]
 
     orders = {"model": str(MODEL), "predictions": "by-three.jsonl"}
     on_ranks(3, generation.work, changed(lab.resolve(), performance={"micro_batch_size": 1}), orders)

@@ -148,7 +148,7 @@ class Rows:
             small = changed(self._runs["small"], "small", performance={"precision": "fp32", "device": "cpu"})
             write_record(Path("small.json"), {"run": small.model_dump(mode="json")})
             run(sys.executable, "-m", "textkiln.training", "small.json", threads=2)
-            lines = list(map(json.loads, RunFolder(Path("small")).metrics.read_text().splitlines()))
+            lines = RunFolder(Path("small")).metric_lines()
             return (
                 _SMALL["batch_size"] * (lines[-1]["step"] - lines[0]["step"]) / (lines[-1]["time"] - lines[0]["time"])
             )

@@ -19,9 +19,9 @@ import torch
 
 from speed.stock import Stock, to_one_shape
 from speed.workloads import WORKLOADS, changed
-from textkiln.cluster.jobs import start_logging
 from textkiln.cluster.world import World
 from textkiln.config.run import ResolvedRun
+from textkiln.logs import start_logging
 from textkiln.models.compiling import graphs_compiled
 from textkiln.training.loop import train
 from textkiln.training.memory import Room
@@ -62,7 +62,7 @@ def _train_for(trainer: Trainer, steps: int) -> list[dict[str, Any]]:
     start = trainer.progress.step
     trainer.saved_step = start + steps  # so that the last step is not saved
     train(trainer, start + steps)
-    lines = map(json.loads, trainer.folder.metrics.read_text().splitlines())
+    lines = trainer.folder.metric_lines()
     return [line for line in lines if line["step"] > start][1:]
 
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from textkiln import __version__
 from textkiln.cli import check, clean, convert, init, preview, report, status, translate
-from textkiln.cluster.jobs import start_logging
 from textkiln.errors import UserError
+from textkiln.logs import start_logging
 
 _SUBCOMMANDS = (init, check, preview, status, report, clean, convert, translate)
 

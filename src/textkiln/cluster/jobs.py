@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from textkiln import store
 from textkiln.cluster import slurm
 from textkiln.errors import UserError
 from textkiln.files import read_record, write_text
+from textkiln.logs import start_logging
 
 
 @dataclass(frozen=True)
@@ -86,21 +87,6 @@ def training_jobs(folder: str) -> list[slurm.SlurmJob]:
         and ours.orders.exists()
         and read_record(ours.orders)["run"]["folder"] == folder
     ]
-
-
-class _Terminal(logging.Handler):
-    """Looks up stderr each time, since a progress bar replaces it to keep lines above itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # a closed terminal must not end a job
-            print(self.format(record), file=sys.stderr, flush=True)
-
-
-def start_logging(*files: Path) -> None:
-    logger = logging.getLogger("textkiln")
-    logger.handlers = [_Terminal(), *(logging.FileHandler(file, encoding="utf-8") for file in files)]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 @contextmanager

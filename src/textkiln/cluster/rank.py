@@ -9,11 +9,11 @@ import sys
 import traceback
 from pathlib import Path
 
-from textkiln.cluster.jobs import start_logging
 from textkiln.cluster.pulse import Launch, Pulse, on_stop_signals, when_orphaned
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.files import read_record
+from textkiln.logs import start_logging
 
 _OUT_OF_MEMORY = (
     "The GPU ran out of memory. Turn on performance.shard_weights, or set a smaller micro_batch_size there. "

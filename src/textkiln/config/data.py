@@ -78,6 +78,8 @@ class Corpus(Settings):
     """By default, from each file's extension."""
     encoding: str = "utf-8"
     """Of text files. A byte-order mark is fine."""
+    separator: str | None = Field(None, pattern=r'^[^"\r\n]$')
+    """One character, for a CSV or TSV file. By default the comma, semicolon, tab or bar that divides its header."""
     quoting: bool | None = None
     """Whether quotes enclose fields in a CSV or TSV file, or are ordinary text. By default they enclose, and a field
     that could as well be several rows is an error."""

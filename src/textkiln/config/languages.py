@@ -25,11 +25,13 @@ NAMES = {
 }
 # The scripts that put no spaces between words, for a character class of the `regex` package.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+# After an underscore only a region or a script, as a source may be named it_support.
+_VARIETY = re.compile(r"-.*|_([a-z]{2}|\d{3}|latn|cyrl|hans|hant|arab)$")
 _CODES = {name: code for code, name in NAMES.items()}
 
 
 @cache
 def language_code(language: str) -> str:
     """`DE`, `de-AT`, `de_DE` and `German` are all `de`."""
-    first = re.split(r"[\W_]", language.strip().lower())[0]
-    return _CODES.get(first, first)
+    name = _VARIETY.sub("", language.strip().lower())
+    return _CODES.get(name, name)

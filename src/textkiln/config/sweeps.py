@@ -86,6 +86,7 @@ def _nested(dotted: str, value: Any) -> dict[str, Any]:
 
 
 def _slug(value: Any) -> str:
-    """Numbers are named by their value, so that spelling one otherwise renames no run."""
-    text = str(value).lower() if isinstance(value, bool | None) else value if isinstance(value, str) else repr(value)
+    """`1e-4` and `0.0001` give one name."""
+    is_as_typed = isinstance(value, str) or str(value).isdigit()
+    text = str(value).lower() if isinstance(value, bool | None) else str(value) if is_as_typed else repr(value)
     return re.sub(r"[^\w.]+", "-", text).strip("-.")

@@ -33,8 +33,8 @@ def _matches(pattern: str) -> list[Path]:
     if (path := local_path(pattern)).exists():
         return [path]
     folder = fixed_folder(path)
-    names = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
-    return sorted(folder / name for name in names)
+    escaped = glob.escape(str(folder)) / path.relative_to(folder)
+    return sorted(map(Path, glob.glob(str(escaped), recursive=True)))  # noqa: PTH207 (may be absolute)
 
 
 def _folders(name: str, corpus: Binarised) -> list[Path]:

@@ -3,10 +3,11 @@
 import csv
 import itertools
 import logging
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
+from textkiln.config.data import Corpus
 from textkiln.corpus.headers import LINES_ABOVE_HEADER, Header, find_header
 from textkiln.corpus.rows import MOST_CHARACTERS, TOO_LONG, CutShort, RawRow
 from textkiln.corpus.sources import RawFile
@@ -14,8 +15,9 @@ from textkiln.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_COMMA_OF_PROSE = re.compile(r",(?= +[^\s,])")
 # A non-character, which no text holds.
-_NO_SEPARATOR = "\ufdd0"
+_STAND_IN = "\ufdd0"
 _AS_TEXT = "If quotes are ordinary text in this file, give its corpus `quoting: false`."
 
 
@@ -28,49 +30,63 @@ def _readings(top: list[str], separators: str) -> Iterator[tuple[tuple[int, str]
         yield from sorted(each, key=lambda reading: -len(reading[1]))
 
 
-def _of_one_column(below: list[str], separator: str) -> str:
-    """Its header shows no separator, and Excel quotes only the one of its locale. So a comma in it is text, unless all
-    rows have equally many, and it is the header that lacks names.
-    """
-    with suppress(csv.Error):
-        widths = {len(cells) for cells in csv.reader(below, delimiter=separator, skipinitialspace=True) if cells}
-        if len(widths) == 1 and widths != {1}:
-            return separator
-    return _NO_SEPARATOR
-
-
 def _looks_like_several_rows(cells: list[str]) -> bool:
     """Whether its quoted line breaks come with just the tabs that each line would need to be a row."""
     text = "".join(cells)
-    return 0 < text.count("\n") * (len(cells) - 1) == text.count("\t")
+    return "\n\t" not in text and 0 < len(re.findall(r"\n+", text)) * (len(cells) - 1) == text.count("\t")
 
 
-def read_csv(file: RawFile, lines: Iterator[str], columns: dict[str, str], quoting: bool | None) -> Iterator[RawRow]:
+def _top(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
+    """The lines that may hold the header, and the rest. A cut among the first shows when the rest is asked for."""
+    top: list[str] = []
+
+    def lost(cut: CutShort) -> Iterator[str]:
+        yield from ()
+        raise cut
+
+    try:
+        top.extend(itertools.islice(lines, LINES_ABOVE_HEADER))
+    except CutShort as cut:
+        if not top:
+            raise
+        return top, lost(cut)
+    return top, lines
+
+
+def read_csv(file: RawFile, lines: Iterator[str], corpus: Corpus) -> Iterator[RawRow]:
     csv.field_size_limit(MOST_CHARACTERS)
-    top = list(itertools.islice(lines, LINES_ABOVE_HEADER))
+    (top, lines), columns = _top(lines), corpus.columns.by_role()
     if not top:
         raise UserError(f"{file.path} is empty.")
-    readings = _readings(top, "\t,;|" if file.format == "tsv" else ",;\t|")
-    (index, separator), names = find_header(file.path, readings, columns)
-    header, below = Header(f"{file.path}, line {index + 1}", names, columns), top[index + 1 :]
-    separator = separator if header.width > 1 else _of_one_column(below, separator)
+    separators = corpus.separator or ("\t,;|" if file.format == "tsv" else ",;\t|")
+    (index, separator), names = find_header(file.path, _readings(top, separators), columns)
+    header = Header(f"{file.path}, line {index + 1}", names, columns)
+    body: Iterable[str] = itertools.chain(top[index + 1 :], lines)
+    # One column shows no separator. Where Excel's is the semicolon, it leaves commas without quotes.
+    is_guessed = header.width == 1 and not corpus.separator
+    if is_guessed:
+        body = (_COMMA_OF_PROSE.sub(_STAND_IN, line) for line in body)
     has_short_rows = False
-    for number, cells, is_ended in _records(file, itertools.chain(below, lines), index + 2, separator, quoting):
-        if quoting is None and separator == "\t" and _looks_like_several_rows(cells):
+    for number, cells, is_ended in _records(file, body, index + 2, separator, corpus.quoting):
+        if corpus.quoting is None and separator == "\t" and _looks_like_several_rows(cells):
             raise UserError(
                 f"{file.path}, line {number}: is this one quoted field over several lines, or several rows? "
                 f"{_AS_TEXT} If not, give it `quoting: true`."
             )
         if header.needed <= len(cells) < header.named and not has_short_rows and "".join(cells).strip():
             if not is_ended:
-                raise CutShort(file.path, number)
+                yield RawRow(number, {}, f"{header.mismatch(cells)}. Is it cut short? If not, end it with a line break")
+                continue
             has_short_rows = True
             log.warning(
                 "Warning: %s, line %d: %s. Such rows are kept, as some programs leave out empty fields at the end. "
                 "If it is half of a row, put the text that has the line break in quotes.",
                 *(file.path, number, header.mismatch(cells)),
             )
-        yield header.row(number, cells)
+        row = header.row(number, [cell.replace(_STAND_IN, ",") for cell in cells] if is_guessed else cells)
+        if is_guessed and row.problem:
+            row = row._replace(problem=f"{row.problem}. If {separator!r} is text here, name another `separator`")
+        yield row
 
 
 def _records(
@@ -96,8 +112,6 @@ def _records(
             raise CutShort(file.path, number) from None
         # Not skippable: after an open quote there is no telling where the next row begins.
         cause = TOO_LONG if "field limit" in str(error) else error
-        if separator == _NO_SEPARATOR and "expected after" in str(error):
-            cause = "the header has one column"
         raise UserError(
             f"{file.path}, line {number}: a quoted field does not close properly ({cause}). "
             f"Nothing, not even a space, may follow a closing quote. {_AS_TEXT}"

@@ -1,5 +1,6 @@
 """Finding documents that occur more than once across a corpus's parts, and held-out ones that occur in training."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -51,19 +52,22 @@ def remove(parts: Sequence[PartRecord], near: bool) -> tuple[list[PartRecord], C
     kept = []
     for part, start in zip(parts, starts, strict=False):
         if not (own := verdicts[start : start + part["documents"]]).all():
-            kept.append(part | _without(Part(part["digest"]), own) if own.any() else part)
+            kept.append(part | _without(part["digest"], own) if own.any() else part)
     return kept, +Counter({reason: int((verdicts == verdict).sum()) for verdict, reason in _REASONS.items()})
 
 
-def _without(part: Part, verdicts: np.ndarray) -> PartRecord:
-    writer = PartWriter(part.roles)
-    try:
-        for document, verdict in zip(part.documents(), verdicts, strict=True):
-            if not verdict:
+def _without(name: str, verdicts: np.ndarray) -> PartRecord:
+    """Its record is kept, so that a retry, or a new file, rewrites only the parts that lose something else."""
+    path = store.STORE / "rewritten" / f"{digest([name, np.flatnonzero(verdicts).tolist()])}.json"
+    if not (path.exists() and store.text_part(read_record(path)["digest"]).exists()):
+        writer = PartWriter((part := Part(name)).roles)
+        try:
+            for document in itertools.compress(part.documents(), verdicts == 0):
                 writer.add(document)
-        return writer.finish()
-    finally:
-        writer.discard()
+            write_record(path, writer.finish())
+        finally:
+            writer.discard()
+    return read_record(path)
 
 
 def overlap(manifests: Sequence[dict[str, Any]]) -> list[dict[str, int] | None]:

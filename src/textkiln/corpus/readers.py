@@ -24,14 +24,11 @@ _LONGEST_JSON_LINE = 6 * MOST_CHARACTERS
 
 
 def read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
-    row = None
     try:
-        for row in _read_rows(file, corpus):
-            yield row
+        yield from _read_rows(file, corpus)
     except CutShort as cut:
-        path, line = cut.args
-        # A cut among the lines that are searched for a header takes them all along.
-        yield RawRow(line if row else 1, {}, f"{Path(path).name} is cut short here, and the rest is lost")
+        path, line, *doubt = cut.args
+        yield RawRow(line, {}, f"{Path(path).name} is cut short here, and the rest is lost{''.join(doubt)}")
 
 
 def _read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
@@ -55,7 +52,7 @@ def _read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
             elif file.format == "sentences":
                 yield from _sentences(file, lines)
             else:
-                yield from read_csv(file, lines, columns, corpus.quoting)
+                yield from read_csv(file, lines, corpus)
 
 
 def _lines(file: RawFile, encoding: str, newline: str | None = None) -> Iterator[str]:
@@ -73,7 +70,7 @@ def _lines(file: RawFile, encoding: str, newline: str | None = None) -> Iterator
         raise
     except UnicodeError as error:
         if count and "unexpected end of data" in str(error):  # within a character
-            raise CutShort(file.path, count + 1) from None
+            raise CutShort(file.path, count + 1, "; or else it needs another `encoding`") from None
         where = f" after line {count}" if count > 1 else ""
         raise UserError(
             f"{file.path} is not {encoding} text{where}. "

@@ -10,7 +10,7 @@ TOO_LONG = f"over {MOST_CHARACTERS:,} characters, the limit for a document"
 
 
 class CutShort(Exception):
-    """With the file and the first line that is lost."""
+    """With the file, the first line that is lost, and perhaps another explanation."""
 
 
 class RawRow(NamedTuple):

@@ -39,7 +39,7 @@ class Item:
     saved: dict[str, Any]
 
 
-def distinct_sources(examples: Examples, corpus: int, split: str) -> list[Item]:
+def distinct_sources(examples: Examples, corpus: int, split: str, most: int | None = None) -> list[Item]:
     """Rows with the same source are one item, whose references are their targets as written."""
     items: dict[tuple[str | None, str], Item] = {}
     for start, shard in zip(examples.starts.tolist(), examples.shards, strict=False):
@@ -55,7 +55,8 @@ def distinct_sources(examples: Examples, corpus: int, split: str) -> list[Item]:
                 (shard["source"], text), Item(examples, start + offset, int(digest(text), 16), saved)
             )
             item.saved["references"].append(target)
-    return sorted(items.values(), key=lambda item: item.key)
+        items = dict(sorted(items.items(), key=lambda pair: pair[1].key)[:most])
+    return list(items.values())
 
 
 def _read_drafts(folder: Path) -> dict[int, str]:
@@ -75,7 +76,7 @@ def work(run: ResolvedRun, orders: dict[str, Any], world: World) -> bool:
         splits = settings.splits or ["test" if Examples.of(dataset, "test") else "valid"]
         for split, examples in ((split, Examples.of(dataset, split)) for split in splits):
             if examples and "source" in examples.shards[0]["roles"]:
-                items += distinct_sources(examples, corpus, split)[: settings.examples]
+                items += distinct_sources(examples, corpus, split, settings.examples)
 
     model, shape = load_export(objective, orders["model"], world)
     room = settings.max_length or objective.target_length

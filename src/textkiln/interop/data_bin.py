@@ -13,7 +13,7 @@ from textkiln.config.data import SPLITS
 from textkiln.errors import UserError
 from textkiln.files import atomic_folder
 from textkiln.shards.dataset import Examples
-from textkiln.shards.foreign import FAIRSEQ_EOS, FAIRSEQ_HEADER, MAGIC, TOKEN_TYPES, Foreign
+from textkiln.shards.foreign import FAIRSEQ_EOS, FAIRSEQ_HEADER, MAGIC, TOKEN_TYPES, WIDE_VOCABULARY, Foreign
 from textkiln.tokenization.foreign import FAIRSEQ_SPECIALS
 from textkiln.tokenization.vocabulary import Vocabulary
 
@@ -48,7 +48,7 @@ class Dictionary:
         (folder / "dict.txt").write_text("".join(lines), encoding="utf-8")
 
     def binarise(self, batches: Iterable[Lines], prefix: Path) -> None:
-        code = 8 if len(self.ours) < 65500 else 9
+        code = 8 if len(self.ours) < WIDE_VOCABULARY else 9
         dtype, items, position = np.dtype(TOKEN_TYPES[code]), 0, 0
         with (
             Path(f"{prefix}.bin").open("wb") as data,

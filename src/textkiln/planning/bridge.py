@@ -11,7 +11,7 @@ from typing import Any
 
 from textkiln import store
 from textkiln.cluster import sbatch, slurm
-from textkiln.cluster.jobs import Job, start_logging
+from textkiln.cluster.jobs import Job
 from textkiln.cluster.package import python_path
 from textkiln.cluster.supervise import cancelled
 from textkiln.config.project import Project, load_project
@@ -19,6 +19,7 @@ from textkiln.config.resources import Placement, Resources
 from textkiln.config.source import DEFAULT_FILE
 from textkiln.errors import UserError
 from textkiln.files import read_record, write_text
+from textkiln.logs import start_logging
 from textkiln.planning.plan import STAGES, Plan
 
 log = logging.getLogger(__name__)

@@ -30,6 +30,10 @@ def _predecessor(run: ResolvedRun, project: Project) -> ResolvedRun | None:
     return max(same or alike, key=lambda other: other.files.gpu_hours(), default=None)
 
 
+def _texts(run: ResolvedRun) -> list[str]:
+    return [corpus["text"] for corpus in run.fingerprinted["data"]]
+
+
 def is_protected(earlier: ResolvedRun, settings: Run) -> bool:
     return settings.protect_gpu_hours is not None and earlier.files.gpu_hours() > settings.protect_gpu_hours
 
@@ -46,7 +50,7 @@ def notice_of_change(run: ResolvedRun, project: Project, is_in_use: Callable[[st
     if is_protected(earlier, run.settings) and not may_go and not is_in_use(earlier.fingerprint):
         can_pin = all(isinstance(project.corpora[corpus], Corpus) for corpus in run.datasets)
         pin = f", or set `pin_data: '{earlier.fingerprint}'`" * (
-            can_pin and raw_files(earlier.origins) != raw_files(run.origins)
+            can_pin and (raw_files(earlier.origins) != raw_files(run.origins) or _texts(earlier) != _texts(run))
         )
         raise UserError(
             f"Run {earlier.name} has used {spent:,.1f} GPU-hours, and would start anew, as this differs:{changes}\n"

@@ -67,6 +67,17 @@ def _with_readers(file: RawFile, corpus: Corpus) -> list[RawFile]:
     return [file._replace(reader=reader, readers=readers) for reader in range(readers)]
 
 
+def _record_of(file: RawFile, corpus: Corpus) -> Path:
+    """One that was made without meeting a bad row serves whatever `on_error` says later."""
+    unused = {"files", "about", *(["deduplicate"] if corpus.deduplicate != "near" else [])}
+    stamps = list(map(_stamp, all_paths(file, corpus)))
+    sound, own = (
+        STORE / "files" / f"{digest([STAGE_VERSIONS['corpus'], corpus.identity(exclude=keys), file, stamps])}.json"
+        for keys in (unused | {"on_error", "max_errors"}, unused)
+    )
+    return sound if sound.exists() else own
+
+
 def _check_first_rows(file: RawFile, corpus: Corpus) -> None:
     """A wrong column or format shows at once, so it need not wait for a job."""
     rows = list(itertools.islice(read_rows(file, corpus), _ROWS_TO_PEEK_AT))
@@ -85,12 +96,8 @@ class DataPlanner:
 
     def _records(self, name: str, corpus: Corpus) -> dict[Path, RawFile]:
         if name not in self._files:
-            settings = [STAGE_VERSIONS["corpus"], corpus.identity(exclude={"files", "about"})]
             files = [each for file in find_files(name, corpus) for each in _with_readers(file, corpus)]
-            self._files[name] = {
-                STORE / "files" / f"{digest([settings, file, *map(_stamp, all_paths(file, corpus))])}.json": file
-                for file in files
-            }
+            self._files[name] = {_record_of(file, corpus): file for file in files}
         return self._files[name]
 
     def _found(self, name: str, corpus: Binarised) -> tuple[Path, dict[str, Any], PretrainedTokenizer]:
@@ -134,7 +141,7 @@ class DataPlanner:
         if isinstance(corpus := self.project.corpora[name], Binarised):
             return self._binarised_corpus(name, corpus)
         records = self._records(name, corpus)
-        manifest = STORE / "corpora" / f"{digest(list(map(str, records)))}.json"
+        manifest = STORE / "corpora" / f"{digest([list(map(str, records)), corpus.deduplicate])}.json"
         if not manifest.exists():
             if manifest not in self._buckets:
                 unread = {

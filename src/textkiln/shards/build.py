@@ -13,7 +13,7 @@ from textkiln.corpus.parts import Part
 from textkiln.errors import UserError
 from textkiln.files import atomic_file, atomic_folder, digest, read_record, write_record
 from textkiln.shards.indexed import Indexed, IndexedWriter
-from textkiln.shards.layouts import LAYOUTS
+from textkiln.shards.layouts import divide, lengths_of
 from textkiln.tokenization.sample import sample_to_measure
 from textkiln.tokenization.vocabulary import Vocabulary, describe
 from textkiln.tokenization.words import WordEncoder
@@ -59,20 +59,19 @@ def index_examples(
     """Divide each shard by the layout of the first of `roles`, and list the shards by split."""
     role = roles[0]
     corpus, vocabulary = read_record(Path(manifest)), Vocabulary(Path(tokenizer))
-    arguments = {key: value for key, value in layout.items() if key != "kind"}
     table_name = f"examples-{digest([role, layout, store.STAGE_VERSIONS['examples']])}.npy"
     splits: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
     notes: Counter[str] = Counter()
     for part in corpus["parts"]:
         shard = store.shard(vocabulary.digest, part["digest"])
         record = read_record(shard / "shard.json")
-        table, counts = LAYOUTS[layout["kind"]](Indexed(shard / role).checked(), **arguments)
+        table, counts = divide(Indexed(shard / role).checked(), layout)
         if not (shard / table_name).exists():
             with atomic_file(shard / table_name) as partial:
                 np.save(partial, table)
         notes += Counter(counts)
         if len(table):
-            tokens = int(np.minimum(table["end_token"] - table["first_token"], table["limit"]).sum())
+            tokens = int(lengths_of(table).sum())
             described = {"path": str(shard), "source": part["source"], "examples": len(table), "tokens": tokens}
             splits[part["split"]].append(described | {"roles": record["roles"], "classes": record["classes"]})
     if not splits["train"]:

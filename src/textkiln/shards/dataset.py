@@ -12,6 +12,7 @@ from textkiln.config.data import TEXT_ROLES
 from textkiln.files import read_record
 from textkiln.shards.foreign import Foreign
 from textkiln.shards.indexed import Indexed
+from textkiln.shards.layouts import lengths_of
 
 _OPEN_FILES = 2048
 
@@ -98,7 +99,7 @@ class Examples:
         for owner in np.unique(owners):
             shard, chosen = self.shards[owner], owners == owner
             entries = _array(shard["path"], shard["table"])[indices[chosen] - self.starts[owner]]
-            lengths[chosen] = np.minimum(entries["end_token"] - entries["first_token"], entries["limit"])
+            lengths[chosen] = lengths_of(entries)
         return lengths
 
     @staticmethod

@@ -11,9 +11,10 @@ from textkiln.errors import UserError
 
 MAGIC = b"MMIDIDX\0\0"
 FAIRSEQ_EOS = 2
-FAIRSEQ_HEADER = struct.Struct("<9sQBQ")
+FAIRSEQ_HEADER, MEGATRON_HEADER = struct.Struct("<9sQBQ"), struct.Struct("<9sQBQQ")
 TOKEN_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
-_COUNT = struct.Struct("<Q")
+# Both tools store ids in 16 bits while the vocabulary is smaller than this.
+WIDE_VOCABULARY = 65500
 _AT_ONCE = 2**20
 _MOST_ITEMS = 2**31 - 1  # the tables of examples number them with 32 bits
 
@@ -36,9 +37,8 @@ class Foreign:
         index, data = _mapped(f"{prefix}.idx"), _mapped(f"{prefix}.bin")
         if index[:6] == b"TNTIDX":
             raise UserError(f"{prefix}.idx has the old `lazy` or `cached` layout. Binarise with the `mmap` one.")
-        head = index[: FAIRSEQ_HEADER.size + _COUNT.size].ljust(FAIRSEQ_HEADER.size + _COUNT.size, b"\0")
-        magic, version, code, items = FAIRSEQ_HEADER.unpack_from(head)
-        (documents,) = _COUNT.unpack_from(head, FAIRSEQ_HEADER.size)
+        head = index[: MEGATRON_HEADER.size].ljust(MEGATRON_HEADER.size, b"\0")
+        magic, version, code, items, documents = MEGATRON_HEADER.unpack(head)
         if (magic, version) != (MAGIC, 1):
             raise UserError(f"{prefix}.idx is no index of fairseq or Megatron: it begins with {magic!r}.")
         sizes = {"fairseq": FAIRSEQ_HEADER.size + 12 * items, "megatron": len(head) + 12 * items + 8 * documents}

@@ -13,7 +13,7 @@ from textkiln.errors import UserError
 from textkiln.files import atomic_folder, digest, read_record, write_record
 from textkiln.shards.build import write_dataset
 from textkiln.shards.foreign import Foreign
-from textkiln.shards.layouts import EXAMPLE, LAYOUTS, Layout, Sentences
+from textkiln.shards.layouts import EXAMPLE, Layout, Sentences, divide, lengths_of
 from textkiln.tokenization.vocabulary import Vocabulary
 
 _TABLE, _SUMMARY = "examples.npy", "examples.json"
@@ -36,8 +36,7 @@ def _divide(file: Foreign, first: int, end: int, layout: dict[str, Any]) -> Layo
     lengths = file.lengths(first, end)
     kept = np.flatnonzero(lengths)
     documents = np.union1d([0, len(kept)], kept.searchsorted(file.document_starts(first, end) - first))
-    arguments = {key: value for key, value in layout.items() if key != "kind"}
-    table, counts = LAYOUTS[layout["kind"]](Sentences(lengths[kept], documents), **arguments)
+    table, counts = divide(Sentences(lengths[kept], documents), layout)
     for column in ("first_token", "end_token"):
         table[column] += file.starts(first, first + 1)[0]
     table["first_sentence"] = first + kept[table["first_sentence"]]
@@ -55,7 +54,7 @@ def _write_table(file: Foreign, items: list[int], layout: dict[str, Any], folder
                 table, counts = _divide(file, first, end, layout)
                 out.write(table.tobytes())
                 examples += len(table)
-                tokens += int(np.minimum(table["end_token"] - table["first_token"], table["limit"]).sum())
+                tokens += int(lengths_of(table).sum())
                 notes += Counter(counts)
         out.seek(0)  # NumPy leaves room in the header for the length to grow
         np.lib.format.write_array_header_1_0(out, header | {"shape": (examples,)})

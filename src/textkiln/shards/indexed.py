@@ -1,7 +1,6 @@
 """Our shards, which are Megatron's sentence-level .bin/.idx files. The layout is in docs/design.md."""
 
 import bisect
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,15 +9,13 @@ from typing import Self
 import numpy as np
 
 from textkiln.errors import UserError
-from textkiln.shards.foreign import MAGIC, TOKEN_TYPES, Foreign
-
-_HEADER = struct.Struct("<9sQBQQ")
+from textkiln.shards.foreign import MAGIC, MEGATRON_HEADER, TOKEN_TYPES, WIDE_VOCABULARY, Foreign
 
 
 class IndexedWriter:
     def __init__(self, prefix: Path, vocabulary_size: int) -> None:
         self._prefix = prefix
-        self._code = 8 if vocabulary_size < 65500 else 4
+        self._code = 8 if vocabulary_size < WIDE_VOCABULARY else 4
         self._bin = Path(f"{prefix}.bin").open("wb")  # noqa: SIM115 (closed by finish)
         self._lengths = [np.zeros(0, "<i4")]
         self._document_sizes = [np.zeros(1, "<i8")]
@@ -43,7 +40,7 @@ class IndexedWriter:
         offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(TOKEN_TYPES[self._code]).itemsize
         documents = np.cumsum(np.concatenate(self._document_sizes), dtype="<i8")
         with Path(f"{self._prefix}.idx").open("wb") as file:
-            file.write(_HEADER.pack(MAGIC, 1, self._code, len(lengths), len(documents)))
+            file.write(MEGATRON_HEADER.pack(MAGIC, 1, self._code, len(lengths), len(documents)))
             for array in (lengths, offsets, documents):
                 file.write(array.tobytes())
 

@@ -1,7 +1,7 @@
 """The ways to divide a shard into examples. Each gives a table with one row per example, and counts worth reporting."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -105,3 +105,12 @@ def packed(shard: Shard, tokens: int) -> Layout:
 
 
 LAYOUTS: dict[str, Callable[..., Layout]] = {"blocks": blocks, "packed": packed, "passages": passages, "rows": rows}
+
+
+def divide(shard: Shard, layout: dict[str, Any]) -> Layout:
+    return LAYOUTS[layout["kind"]](shard, **{key: value for key, value in layout.items() if key != "kind"})
+
+
+def lengths_of(table: np.ndarray) -> np.ndarray:
+    """The tokens that each example keeps."""
+    return np.minimum(table["end_token"] - table["first_token"], table["limit"])

@@ -33,22 +33,22 @@ class Shape:
 
     def cut(self, lengths: Sequence[int]) -> list[list[int]]:
         """Indices in groups of similar length."""
-        remaining = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        falling, start = np.array([self.padded(lengths[index]) for index in order]), 0
         groups = []
-        while remaining:
-            room = max(1, self.tokens // self.padded(lengths[remaining[0]]))
-            alike = self._alike([self.padded(lengths[index]) for index in remaining])
+        while start < len(order):
+            room, alike = max(1, self.tokens // int(falling[start])), self._alike(falling[start:])
             # As few groups as fit, of equal size, so that the last is not a sliver.
             size = -(-alike // -(-alike // room))
-            groups.append(remaining[:size])
-            remaining = remaining[size:]
+            groups.append(order[start : start + size])
+            start += size
         return groups
 
-    def _alike(self, falling: list[int]) -> int:
+    def _alike(self, falling: np.ndarray) -> int:
         """How many of these come before the first drop in length that is worth a pass of its own."""
         end = len(falling)
         while self.pass_cost is not None:
-            saved = (falling[0] - np.array(falling[:end])) * np.arange(end, 0, -1)
+            saved = (falling[0] - falling[:end]) * np.arange(end, 0, -1)
             saved[:2] = saved[-1] = 0  # a single row would be compiled for anew
             if saved.max() <= self.pass_cost:
                 break

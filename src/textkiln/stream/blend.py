@@ -9,25 +9,27 @@ import numpy as np
 _PRECISION = 2**40
 
 
-def blend(weights: Sequence[Fraction], start: int, count: int) -> Iterator[tuple[int, np.ndarray, int]]:
-    """Deal `count` positions from `start`. Yields a stream, its slots among them, and how many it had before.
-
-    The streams are halved again and again. At each level the first half, with share p, has had round(n p) of the
+class Blend:
+    """The streams are halved again and again. At each level the first half, with share p, has had round(n p) of the
     first n positions, so every stream stays within half an example per level of its share.
     """
 
-    def deal(low: int, high: int, before: int, slots: np.ndarray) -> Iterator[tuple[int, np.ndarray, int]]:
+    def __init__(self, weights: Sequence[Fraction], first: int = 0) -> None:
+        self._first, self._halves = first, None
+        if middle := len(weights) // 2:
+            self._share = Fraction(sum(weights[:middle]), sum(weights)).limit_denominator(_PRECISION)
+            self._halves = Blend(weights[:middle], first), Blend(weights[middle:], first + middle)
+
+    def deal(self, before: int, slots: np.ndarray) -> Iterator[tuple[int, np.ndarray, int]]:
+        """Of the positions that follow `before` others. Yields a stream, its slots, and how many it had before."""
         if not len(slots):
             return
-        if high - low == 1:
-            yield low, slots, before
+        if not self._halves:
+            yield self._first, slots, before
             return
-        middle = (low + high) // 2
-        share = Fraction(sum(weights[low:middle]), sum(weights[low:high])).limit_denominator(_PRECISION)
-        taken, remainder = divmod(before * share.numerator + share.denominator // 2, share.denominator)
-        totals = (remainder + np.arange(len(slots) + 1) * share.numerator) // share.denominator
-        first_half = np.diff(totals) > 0
-        yield from deal(low, middle, taken, slots[first_half])
-        yield from deal(middle, high, before - taken, slots[~first_half])
-
-    return deal(0, len(weights), start, np.arange(count))
+        numerator, denominator = self._share.as_integer_ratio()
+        taken, remainder = divmod(before * numerator + denominator // 2, denominator)
+        totals = (remainder + np.arange(len(slots) + 1) * numerator) // denominator
+        first_half = totals[1:] > totals[:-1]
+        yield from self._halves[0].deal(taken, slots[first_half])
+        yield from self._halves[1].deal(before - taken, slots[~first_half])

@@ -8,7 +8,7 @@ import numpy as np
 
 from textkiln.config.run import ResolvedRun
 from textkiln.shards.dataset import Examples
-from textkiln.stream.blend import blend
+from textkiln.stream.blend import Blend
 from textkiln.stream.draw import Draw
 from textkiln.stream.permutation import hashed, permute
 
@@ -22,6 +22,7 @@ class Order:
         self.examples = Examples([shard for stream in streams.values() for shard in stream.shards])
         self._starts = np.cumsum([0, *map(len, streams.values())])
         self._weights = [Fraction(str(weight)) for weight in weights]
+        self._blend = Blend(self._weights)
 
     @classmethod
     def of(cls, run: ResolvedRun) -> "Order":
@@ -46,7 +47,8 @@ class Order:
 
     @property
     def shares(self) -> list[float]:
-        return [float(weight / sum(self._weights)) for weight in self._weights]
+        total = sum(self._weights)
+        return [float(weight / total) for weight in self._weights]
 
     def indices(self, start: int, count: int) -> np.ndarray:
         """The examples at positions start to start + count, as indices into `self.examples`."""
@@ -63,13 +65,14 @@ class Order:
 
     def _blended(self, start: int, count: int) -> np.ndarray:
         first_turn, skipped = divmod(start, self._block)
-        indices = np.empty((-(-(skipped + count) // self._block), self._block), np.int64)
-        for stream, turns, before in blend(self._weights, first_turn, len(indices)):
-            size = int(self._starts[stream + 1] - self._starts[stream])
-            passes, positions = np.divmod(before * self._block + np.arange(len(turns) * self._block), size)
-            shuffled = permute(positions, size, hashed(self._seed, stream, passes))
-            indices[turns] = self._starts[stream] + shuffled.reshape(-1, self._block)
-        return indices.ravel()[skipped : skipped + count]
+        turns = -(-(skipped + count) // self._block)
+        streams, had = np.empty(turns, np.int64), np.empty(turns, np.int64)
+        for stream, own, before in self._blend.deal(first_turn, np.arange(turns)):
+            streams[own], had[own] = stream, np.arange(before, before + len(own))
+        turn, within = np.divmod(skipped + np.arange(count), self._block)
+        streams, sizes = streams[turn], np.diff(self._starts)[streams[turn]]
+        passes, positions = np.divmod(had[turn] * self._block + within, sizes)
+        return self._starts[streams] + permute(positions, sizes, hashed(self._seed, streams, passes))
 
     def _by_shard(self, start: int, count: int) -> np.ndarray:
         sizes = self.examples.sizes

@@ -20,20 +20,22 @@ def hashed(*words: int | np.ndarray) -> np.ndarray:
     return state
 
 
-def permute(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+def permute(positions: np.ndarray, size: int | np.ndarray, keys: np.ndarray) -> np.ndarray:
     """The item at each position of the shuffle of range(size) that its key chooses.
 
     A Feistel network permutes the next even power of two; results outside the range go through it again.
     """
-    half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))  # narrower halves shuffle unevenly
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    values = positions.astype(np.uint64)
+    values, sizes = positions.astype(np.uint64), np.broadcast_to(size, positions.shape)
+    bits = np.frexp(sizes - 1)[1]
+    halves = np.maximum(3, (bits + 1) // 2).astype(np.uint64)  # narrower ones shuffle unevenly
     round_keys = np.stack([np.broadcast_to(hashed(keys, round_), values.shape) for round_ in range(_ROUNDS)])
     pending = np.arange(len(values))
     while len(pending):
+        half = halves[pending]
+        mask = (np.uint64(1) << half) - np.uint64(1)
         left, right = values[pending] >> half, values[pending] & mask
         for key in round_keys[:, pending]:
             left, right = right, (left + _scramble(right ^ key)) & mask
         values[pending] = (left << half) | right
-        pending = pending[values[pending] >= size]
+        pending = pending[values[pending] >= sizes[pending]]
     return values.astype(np.int64)

@@ -11,7 +11,7 @@ from textkiln.corpus.parts import Part
 _SPREAD = 4
 # Longer ones are cut: the trainers' time grows faster than a sentence's length.
 _LONGEST_SENTENCE = 2000
-_SAMPLE_TO_MEASURE = 500_000
+_SAMPLE_TO_MEASURE, _PARTS_TO_MEASURE = 500_000, 64
 
 
 def sample_sentences(
@@ -39,9 +39,9 @@ def sample_sentences(
 
 def sample_to_measure(manifest: dict[str, Any]) -> list[str]:
     """Held-out text, if the corpus has any."""
-    return sample_sentences(
-        [manifest], _SAMPLE_TO_MEASURE, split="valid" if manifest["documents"]["valid"] else "train"
-    )
+    split = "valid" if manifest["documents"]["valid"] else "train"
+    parts = [part for part in manifest["parts"] if part["split"] == split]
+    return sample_sentences([{"parts": parts[:: 1 + len(parts) // _PARTS_TO_MEASURE]}], _SAMPLE_TO_MEASURE, split=split)
 
 
 def _draw(part: Part, quota: int, generator: random.Random) -> Iterator[str]:

@@ -1,13 +1,27 @@
 """When a trainer logs, saves and stops. It also serves fairseq's ranks, so it needs only the standard library."""
 
+import math
 import time
 from typing import Any
 
 from textkiln.cluster.pulse import Pulse
 
+_LOWER_IS_BETTER = ("loss", "perplexity", "cross_entropy")
+
+Best = dict[str, Any] | None
+
 
 def is_multiple(step: int, interval: int | None) -> bool:
     return interval is not None and step % interval == 0
+
+
+def best_after(best: Best, metric: str | None, scores: dict[str, float], step: int) -> Best:
+    """The best step so far, once this one has been validated."""
+    if not metric or not math.isfinite(value := scores.get(metric, math.nan)):
+        return best
+    sign = 1 if metric.endswith(_LOWER_IS_BETTER) else -1
+    stays = best and best["metric"] == metric and sign * best["value"] <= sign * value
+    return best if stays else {"metric": metric, "value": value, "step": step}
 
 
 class Cadence:
@@ -29,5 +43,5 @@ class Cadence:
         is_exported = step >= self._until or step in self._settings["milestones"]
         return is_exported or is_multiple(step, self._saving["keep_every_steps"])
 
-    def saves(self, step: int, best: dict[str, Any] | None) -> bool:
+    def saves(self, step: int, best: Best) -> bool:
         return self.keeps(step) or step == (best or {}).get("step") or is_multiple(step, self._saving["every_steps"])

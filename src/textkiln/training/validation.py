@@ -8,10 +8,9 @@ import torch
 from textkiln.config.run import ResolvedRun
 from textkiln.errors import UserError
 from textkiln.evaluation.scoring import Sample, Scorer
+from textkiln.training.cadence import best_after
 from textkiln.training.journal import Progress
 from textkiln.training.memory import Room
-
-_LOWER_IS_BETTER = ("loss", "perplexity", "cross_entropy")
 
 
 class Validator:
@@ -43,10 +42,6 @@ class Validator:
             tallies = {name: self._scorer.score_whole(sample) for name, sample in self._samples.items()}
         self._model.train()
         overall = self._scorer.metrics(tallies.values())
-        if (metric := self._metric) and math.isfinite(overall.get(metric, math.nan)):
-            sign = 1 if metric.endswith(_LOWER_IS_BETTER) else -1
-            best = progress.best
-            if not best or best["metric"] != metric or sign * overall[metric] < sign * best["value"]:
-                progress.best = {"metric": metric, "value": overall[metric], "step": progress.step}
+        progress.best = best_after(progress.best, self._metric, overall, progress.step)
         by_corpus = {name: self._scorer.metrics([tally]) for name, tally in tallies.items()}
         return {f"valid_{name}": value for name, value in overall.items()} | {"valid": by_corpus}

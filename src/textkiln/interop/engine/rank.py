@@ -23,7 +23,7 @@ from textkiln.cluster.pulse import STOP_SIGNALS, Launch, Phase, Pulse, on_stop_s
 from textkiln.errors import UserError
 from textkiln.files import read_record, sync, write_record
 from textkiln.store import FAIRSEQ_STATE, RunFolder
-from textkiln.training.cadence import Cadence, is_multiple
+from textkiln.training.cadence import Cadence, best_after, is_multiple
 from textkiln.training.sealing import new_checkpoint
 
 _NATS_PER_BIT = math.log(2)
@@ -172,12 +172,9 @@ class Steward:
         self.pulse.at(Phase.SCORING)
         corpora, sizes = zip(*self.orders["subsets"].values(), strict=True)
         losses = [bits * _NATS_PER_BIT for bits in self._validate(cfg, trainer, task, epochs, self.orders["subsets"])]
-        overall, best = (
-            sum(loss * size for loss, size in zip(losses, sizes, strict=True)) / sum(sizes),
-            self.progress["best"],
-        )
-        if self.settings["checkpoint"]["keep_best"] and (not best or overall < best["value"]):
-            self.progress["best"] = {"metric": "loss", "value": overall, "step": self.progress["step"]}
+        overall = sum(loss * size for loss, size in zip(losses, sizes, strict=True)) / sum(sizes)
+        progress, metric = self.progress, self.settings["checkpoint"]["keep_best"]
+        progress["best"] = best_after(progress["best"], metric, {"loss": overall}, progress["step"])
         by_corpus = {corpus: {"loss": loss} for corpus, loss in zip(corpora, losses, strict=True)}
         return {"valid_loss": overall, "valid": by_corpus}
 
