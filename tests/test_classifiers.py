@@ -188,3 +188,15 @@ def test_labels_that_cannot_work_are_refused_before_training(lab, label, message
     }
     with pytest.raises(UserError, match=message):
         lab.make("shards")
+
+
+def test_stray_labels_and_sources_without_training_text_are_named(lab):
+    labels = ["NA", "posi", *["positive", "negative"] * 70]
+    write_jsonl("rows/a_train.jsonl", [{"text": f"Row {n}.", "label": label} for n, label in enumerate(labels)])
+    write_jsonl("rows/b_test.jsonl", [{"text": "Held out.", "label": "negative"}])
+    lab.add_run(recipe="diffusion-classifier")
+    lab.config["corpora"]["labelled"] = lab.config["corpora"]["labelled"] | {"files": "rows/{source}_{split}.jsonl"}
+    notes = read_record(Path(lab.resolve().datasets["labelled"]))["notes"]
+    assert (notes["classes"], notes["training rows labelled 'positive'"]) == (4, 70)
+    assert notes["held-out examples of b, which has none to train on"] == 1
+    assert "each becomes a class: ['NA', 'posi']" in next(Path("results/logs/index_examples").iterdir()).read_text()

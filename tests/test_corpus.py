@@ -102,7 +102,7 @@ def test_a_truncated_archive_is_named_or_counted(suffix):
     with pytest.raises(UserError, match=rf"{name}, line \d+: .*cut short.*on_error: skip"):
         read(name)
     record = read(name, on_error="skip")
-    assert record["dropped"] == {"bad row": 1} and len(documents(record)) == record["read"] - 1 > 100
+    assert record["dropped"] == {"lost end of a cut file": 1} and len(documents(record)) == record["read"] - 1 > 100
 
 
 def test_several_readers_of_one_file_give_the_manifest_of_one(lab, monkeypatch):
@@ -178,10 +178,13 @@ def test_every_row_is_kept_or_counted_with_its_reason():
 
 
 def test_labels_and_weights_are_read_as_spreadsheets_write_them():
-    Path("a.csv").write_text("text;y;w\nOne;1.0;0,5\nTwo;1;2\nThree;good;1e-1\n")
+    Path("a.csv").write_text("text;y;w\nOne;1.0;0,5\nTwo;1;1,125\nThree;good;1e-1\n")
     record = read("a.csv", columns={"text": "text", "label": "y", "weight": "w"})
     assert documents(record, role="label") == ["1", "1", "good"]
-    assert documents(record, role="weight") == [0.5, 2, 0.1]
+    assert documents(record, role="weight") == [0.5, 1.125, 0.1]
+    Path("a.tsv").write_text("text\tw\nOne\t1,125\nTwo\t2,5\nThree\t1,125\n")
+    record = read("a.tsv", columns={"text": "text", "weight": "w"}, on_error="skip")
+    assert (documents(record, role="weight"), record["dropped"]) == ([2.5, 1.125], {"bad row": 1})
 
 
 @pytest.mark.parametrize(
@@ -199,6 +202,7 @@ def test_labels_and_weights_are_read_as_spreadsheets_write_them():
         ("a.json", b'[\n {"text": "a"}\n]', "line 1: .*no array"),
         ("a.csv", b"", "a.csv is empty"),
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
+        ("a.csv.zip", b"PK", "Unpack it"),
         ("a.dat", b"a", "Set corpora.c.format"),
     ],
 )
@@ -311,7 +315,7 @@ def test_a_cut_last_line_is_named_or_counted(name, content):
     with pytest.raises(UserError, match=r"line 3: .*cut short"):
         read(name)
     record = read(name, on_error="skip")
-    assert (documents(record), record["dropped"]["bad row"]) == ([["One."]], 1)
+    assert (documents(record), record["dropped"].total() - record["dropped"]["empty"]) == ([["One."]], 1)
 
 
 def test_paths_are_read_as_a_shell_reads_them(tmp_path, monkeypatch):
@@ -320,5 +324,7 @@ def test_paths_are_read_as_a_shell_reads_them(tmp_path, monkeypatch):
     monkeypatch.setenv("SCRATCH", str(path.parent))
     for pattern in ("~/mina böcker [2026]/{source}_*.jsonl", "$SCRATCH/{source}_[st]rain.jsonl"):
         assert [(file.path, file.source) for file in find_files("c", Corpus(files=pattern))] == [(str(path), "sv")]
+    write_jsonl("a\u030a.jsonl", TEXTS)
+    assert read("å.jsonl")["read"] == len(TEXTS)
     with pytest.raises(UserError, match="no file matches '~data/x'"):
         read("~data/x")

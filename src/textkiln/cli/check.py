@@ -38,8 +38,11 @@ def run(arguments: argparse.Namespace) -> None:
     names = [require_run(plan, name) for name in arguments.runs] or list(plan.project.runs)
     if not arguments.runs:
         plan.target("tokenizer")
+        print("The configuration is valid, and each corpus's files begin with sound rows.")
     ask_slurm = not arguments.local and slurm.answers()
 
+    from textkiln.cluster.launch import count_gpus
+    from textkiln.config.schedule import unfinished_schedule
     from textkiln.planning import estimates
     from textkiln.planning.changes import unread_changes
 
@@ -56,8 +59,13 @@ def run(arguments: argparse.Namespace) -> None:
             plan.target("evaluate", name)
             if not plan.resolved(name) and (warning := unread_changes(name, plan.project)):
                 print(f"  Warning: {warning}")
+            if estimate and not plan.resolved(name) and (remark := unfinished_schedule(settings, estimate.last_step)):
+                print(f"  Note: it {remark}.")
+            resources = plan.project.site.under(settings.resources)
+            if not ask_slurm and settings.performance.device != "cpu" and (resources.gpus_per_node or 0) > count_gpus():
+                print("  Note: this machine lacks its GPUs. To train it here, remove resources.gpus_per_node.")
             if ask_slurm:
-                sbatch.try_request(plan.project.site.under(settings.resources))
+                sbatch.try_request(resources)
                 sbatch.try_request(plan.project.evaluation_resources(settings))
                 print("  Slurm      accepts its requests")
         except UserError as error:

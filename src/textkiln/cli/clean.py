@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     plan = load_plan(arguments)
     unused = {stored.folder.path.name: stored for stored in unused_runs(plan, queued)}
     if unknown := set(arguments.delete or ()) - unused.keys():
-        raise UserError(f"'{min(unknown)}' is no fingerprint that `textkiln clean` lists. Nothing was deleted.")
+        raise UserError(f"'{min(unknown)}' is in use, or no fingerprint. Nothing was deleted.")
 
     # Any stored run could be the one that an unresolved name stands for.
     unresolved = [name for name in plan.project.runs if not plan.resolved(name)]

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import textkiln
+from textkiln.config.project import RECIPES
 from textkiln.errors import UserError
 from textkiln.files import write_text
 
@@ -20,13 +21,16 @@ workflow.default_target = "all"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    recipes = sorted(path.stem for path in (_HOME / "config").glob("*.yaml") if path.stem != "config")
     parser.add_argument("folder", type=Path, nargs="?", default=Path(), help="by default this one")
-    parser.add_argument("--recipe", choices=recipes, help="start from its full-size example, and not the quick start")
+    parser.add_argument("--recipe", choices=sorted(RECIPES), help="start from its full-size example")
 
 
 def run(arguments: argparse.Namespace) -> None:
     example = (_HOME / "config" / f"{arguments.recipe or 'config'}.yaml").read_text(encoding="utf-8")
+    if arguments.recipe:
+        defaults = RECIPES[arguments.recipe].read_text(encoding="utf-8").splitlines()
+        example += "\n# The recipe's defaults, which a run may override:\n"
+        example += "".join(f"#   {line}\n" for line in defaults if not line.startswith("#"))
     texts = {name: (_HOME / name).read_text(encoding="utf-8") for name in _COPIED}
     texts |= {"Snakefile": _SNAKEFILE, "config/config.yaml": f"# yaml-language-server: $schema=schema.json\n{example}"}
     files = {arguments.folder / name: text for name, text in texts.items()}

@@ -101,7 +101,7 @@ class Launcher:
             log.info("Outside Slurm there is one node, not %d. The model will be the same.", resources.nodes)
         ranks = resources.ranks_per_node or resources.gpus_per_node or 1
         if not self._cpu_only:
-            gpus = _count_gpus()
+            gpus = count_gpus()
             if gpus < (resources.gpus_per_node or 0):
                 raise UserError(
                     f"Run {self._name} asks for {resources.gpus_per_node} GPUs, and this machine has {gpus}. "
@@ -175,7 +175,7 @@ class Launcher:
         process.wait()
 
 
-def _count_gpus() -> int:
+def count_gpus() -> int:
     if not shutil.which("nvidia-smi") and not Path("/dev/kfd").exists():
         return 0  # without the seconds that importing torch takes
     import torch

@@ -18,9 +18,23 @@ class Settings(BaseModel):
     def _known_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
-                context = {"key": key, "hint": suggest(str(key), cls.model_fields)}
+                context = {"key": key, "hint": cls._hint(str(key))}
                 raise PydanticCustomError("unknown_key", "unknown key. {hint}", context)
         return values
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        block, dot, rest = key.partition(".")
+        if dot and block in cls.model_fields:
+            return f"Outside a sweep, write it as `{block}: {{{rest}: ...}}`."
+        if ":" in key:
+            return "Put a space after the colon."
+        if key.isdigit():
+            return "A comma ends a value: write decimals with a point, and thousands like 500_000."
+        for block, field in cls.model_fields.items():
+            if key in getattr(field.annotation, "model_fields", ()):
+                return f"Did you mean `{block}: {{{key}: ...}}`?"
+        return suggest(key, cls.model_fields)
 
     def identity(self, include: set[str] | None = None, exclude: set[str] | None = None) -> dict[str, Any]:
         """The values that go into a fingerprint.

@@ -77,7 +77,7 @@ class Corpus(Settings):
     format: Literal["jsonl", "csv", "tsv", "xlsx", "parquet", "lines", "sentences", "aligned"] | None = None
     """By default, from each file's extension."""
     encoding: str = "utf-8"
-    """Of text files. A byte-order mark is fine."""
+    """Of all its text files. UTF-8 may have a byte-order mark; Excel's "Unicode Text" is `utf-16`."""
     separator: str | None = Field(None, pattern=r'^[^"\r\n]$')
     """One character, for a CSV or TSV file. By default the comma, semicolon, tab or bar that divides its header."""
     quoting: bool | None = None
@@ -86,8 +86,8 @@ class Corpus(Settings):
     sheet: str | None = None
     """Of a workbook in which several have the columns."""
     language: str | None = None
-    """An ISO 639 code such as `de` or `de-AT`, for splitting sentences and for stemming in scores. By default a file's
-    `{source}`, or English."""
+    """A two-letter code such as `de` or `de-AT`, for splitting sentences and for stemming in scores. By default a
+    file's `{source}`, or English."""
     columns: Columns = Columns(text="text")
     """The column for each role; by default `{text: text}`. Case and spaces around a name do not matter."""
     weights: str | None = None
@@ -106,7 +106,7 @@ class Corpus(Settings):
     """Text per shard, and the least work that gets a job of its own. Other cuts give another order of examples, and so
     new runs."""
     on_error: Literal["stop", "skip"] = "stop"
-    """With `skip`, bad rows are logged and counted. The lost end of a truncated archive counts as one."""
+    """With `skip`, bad rows are logged and counted. The lost end of a cut file counts as one."""
     max_errors: Whole = 1000
     """Bad rows per file that `on_error: skip` tolerates."""
     about: About = About()

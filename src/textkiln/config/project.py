@@ -163,6 +163,8 @@ class _RunLoader:
         for key in ("continue_from", "init_from"):
             if own.get(key) is not None:
                 parent, step = reference(str(own[key]))
+                if parent in ("None", "none") and parent not in self.written and not Path(parent).exists():
+                    raise self.source.error([*keys, key], "for no model, write null.")
                 if key == "continue_from" or step is not None or parent in self.sections.runs:
                     _require(self.source, [*keys, key], "run", parent, self.written)
                 if parent in self.written:

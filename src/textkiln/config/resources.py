@@ -51,9 +51,10 @@ class Resources(Placement):
     cpus_per_node: Count | None = None
     """By default two for each rank."""
     memory: Megabytes | None = None
-    """Per node. By default 16G for each rank."""
+    """Per node: megabytes, or like `50G`. By default 16G for each rank."""
     runtime: Minutes = 240
-    """The time limit of one allocation, not of the run: minutes, or like `5h`, `3d` or `7-00:00:00`."""
+    """The time limit of one allocation, not of the run: minutes, or like `5h`, `3d` or `7-00:00:00`. As in Slurm,
+    `12:00` is twelve minutes."""
     stop_margin: Minutes | None = None
     """How long before the limit training stops to save. By default 5 minutes, or a quarter of the time if less. The
     time of a step and of the last save is added."""

@@ -19,6 +19,14 @@ S = TypeVar("S", bound=Settings)
 
 DEFAULT_FILE = Path("config/config.yaml")
 MOST_BYTES, MOST_LEVELS, MOST_VALUES = 2**21, 32, 200_000
+# By what the parser says.
+_HINTS = {
+    "'\\t'": "Indent with spaces, as YAML allows no tabs.",
+    "alias": "Put text that begins with * in quotes.",
+    "block end": "Check the indentation, and put text that begins with { or [ in quotes.",
+    "mapping values": "Check the indentation, and put text that has a colon and a space in quotes.",
+    "expected ',' or": "Close the bracket. Within brackets, put text that has {, [ or a comma in quotes.",
+}
 
 
 def _check_size(path: Path) -> None:
@@ -81,8 +89,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         reader.Constructor = _KeepingSpelling
         values = reader.load(path)
     except MarkedYAMLError as error:
-        problem = "indent with spaces, as YAML allows no tabs." if "'\\t'" in str(error.problem) else error.problem
-        raise UserError(f"{path}, line {error.problem_mark.line + 1}: {problem}") from None
+        hint = next((f". {hint}" for sign, hint in _HINTS.items() if sign in str(error.problem)), "")
+        raise UserError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}{hint}") from None
     except (YAMLError, OSError, ValueError, TypeError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
     if not isinstance(values, dict | None):
@@ -134,5 +142,5 @@ class Source:
         elif problem["type"] in ("model_type", "dict_type"):
             message = f"should be a block of `key: value` settings, not {problem['input']!r}"
         elif problem["type"] != "value_error":
-            message = f"{message[0].lower()}{message[1:]}, not {problem['input']!r}"
+            message = f"{message[0].lower()}{message[1:].partition(', unable to')[0]}, not {problem['input']!r}"
         raise self.error(path, message if message.endswith(("?", ".")) else f"{message}.")

@@ -65,7 +65,7 @@ def read_file(file: RawFile, corpus: Corpus) -> dict[str, Any]:
 
 def _documents(file: RawFile, corpus: Corpus, counts: Counter[str]) -> Iterator[Document]:
     """Counts the rows "read", and those dropped by their reason."""
-    rows = read_rows(file, corpus)
+    rows, bad = read_rows(file, corpus), 0
     for row in with_weights(rows, all_paths(file, corpus)[-1], file.path) if corpus.weights else rows:
         counts["read"] += 1
         try:
@@ -75,8 +75,8 @@ def _documents(file: RawFile, corpus: Corpus, counts: Counter[str]) -> Iterator[
         except Dropped as reason:
             counts[str(reason)] += 1
         except ValueError as problem:
-            counts["bad row"] += 1
-            _bad_row(f"{file.path}, line {row.line}: {problem}.", counts["bad row"], corpus)
+            counts[row.counted_as] += 1
+            _bad_row(f"{file.path}, line {row.line}: {problem}.", bad := bad + 1, corpus)
 
 
 def _bad_row(message: str, count: int, corpus: Corpus) -> None:

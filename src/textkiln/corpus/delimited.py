@@ -16,6 +16,8 @@ from textkiln.errors import UserError
 log = logging.getLogger(__name__)
 
 _COMMA_OF_PROSE = re.compile(r",(?= +[^\s,])")
+# One that cannot mark thousands. It settles what 1,125 means, and so do semicolons between fields.
+_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d\d?|\d{4,})")
 # A non-character, which no text holds.
 _STAND_IN = "\ufdd0"
 _AS_TEXT = "If quotes are ordinary text in this file, give its corpus `quoting: false`."
@@ -66,7 +68,7 @@ def read_csv(file: RawFile, lines: Iterator[str], corpus: Corpus) -> Iterator[Ra
     is_guessed = header.width == 1 and not corpus.separator
     if is_guessed:
         body = (_COMMA_OF_PROSE.sub(_STAND_IN, line) for line in body)
-    has_short_rows = False
+    has_short_rows, has_decimal_commas = False, separator == ";"
     for number, cells, is_ended in _records(file, body, index + 2, separator, corpus.quoting):
         if corpus.quoting is None and separator == "\t" and _looks_like_several_rows(cells):
             raise UserError(
@@ -86,6 +88,9 @@ def read_csv(file: RawFile, lines: Iterator[str], corpus: Corpus) -> Iterator[Ra
         row = header.row(number, [cell.replace(_STAND_IN, ",") for cell in cells] if is_guessed else cells)
         if is_guessed and row.problem:
             row = row._replace(problem=f"{row.problem}. If {separator!r} is text here, name another `separator`")
+        if weight := row.values.get("weight"):
+            has_decimal_commas |= bool(_DECIMAL_COMMA.fullmatch(weight))
+            row.values["weight"] = weight.replace(",", ".") if has_decimal_commas and "." not in weight else weight
         yield row
 
 

@@ -28,13 +28,16 @@ def read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
         yield from _read_rows(file, corpus)
     except CutShort as cut:
         path, line, *doubt = cut.args
-        yield RawRow(line, {}, f"{Path(path).name} is cut short here, and the rest is lost{''.join(doubt)}")
+        problem = f"{Path(path).name} is cut short here, and the rest is lost{''.join(doubt)}"
+        yield RawRow(line, {}, problem, "lost end of a cut file")
 
 
 def _read_rows(file: RawFile, corpus: Corpus) -> Iterator[RawRow]:
     columns = corpus.columns.by_role()
     if file.format in ("lines", "sentences", "pydoc") and set(columns) != {"text"}:
-        raise UserError(f"{file.path} is plain text, so it has no columns: it can fill only the role text.")
+        raise UserError(
+            f"{file.path} is plain text, so it can fill only the role text. For a table, set `format: tsv`."
+        )
     if file.format == "parquet":
         yield from _parquet(file, columns)
     elif file.format == "xlsx":
@@ -74,7 +77,7 @@ def _lines(file: RawFile, encoding: str, newline: str | None = None) -> Iterator
         where = f" after line {count}" if count > 1 else ""
         raise UserError(
             f"{file.path} is not {encoding} text{where}. "
-            "Give its corpus the setting `encoding`, such as cp1252 or utf-16."
+            "Save it so, or if all files of its corpus are alike, give that an `encoding`, such as cp1252 or utf-16."
         ) from None
     except EOFError:
         raise CutShort(file.path, count + 1) from None

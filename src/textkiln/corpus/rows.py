@@ -19,6 +19,8 @@ class RawRow(NamedTuple):
     values: dict[str, Any]
     """By role."""
     problem: str | None = None
+    counted_as: str = "bad row"
+    """If it has a problem, and is skipped."""
 
 
 def match(names: Iterable[str], columns: dict[str, str]) -> dict[str, str]:

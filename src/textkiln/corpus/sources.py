@@ -3,6 +3,7 @@
 import glob
 import importlib.util
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,10 @@ _SPLIT_NAMES = {
 _COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 _FORMATS |= {".parquet": "parquet", ".xlsx": "xlsx", ".txt": "lines", ".source": "aligned", ".target": "aligned"}
+_UNREADABLE = {
+    (".zip", ".7z", ".rar", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst"): "Unpack it.",
+    (".ods", ".numbers", ".xlsb"): "Save it as .xlsx or CSV.",
+}
 _PATTERN_PARTS = {"{source}": "(?P<source>[^/]+)", "{split}": "(?P<split>[^/._-]+)", "**/": "(?:.*/)?", "**": ".*"}
 _PATTERN_PARTS |= {"*": "[^/]*", "?": "[^/]"}
 
@@ -45,14 +50,18 @@ def find_files(name: str, corpus: Corpus) -> list[RawFile]:
             assert spec and spec.origin
             found[Path(spec.origin)] = RawFile(spec.origin, "pydoc")
             continue
-        matches = _expand(local_path(pattern))
+        # macOS stores accents apart from their letters, and the names stay so when files are copied.
+        matches = _expand(local_path(pattern)) or _expand(local_path(unicodedata.normalize("NFD", pattern)))
         if not matches:
-            folder = f" It is a folder: for its files, write '{Path(pattern) / '*'}'." * local_path(pattern).is_dir()
-            raise UserError(f"corpora.{name}.files: no file matches '{pattern}' (looked from {Path.cwd()}).{folder}")
+            hint = f" It is a folder: for its files, write '{Path(pattern) / '*'}'." * local_path(pattern).is_dir()
+            hint += " Its variable is not set." * ("$" in str(local_path(pattern)))
+            raise UserError(f"corpora.{name}.files: no file matches '{pattern}' (looked from {Path.cwd()}).{hint}")
         for path, named in matches:
             split = named.get("split")
             if split is not None and split.lower() not in _SPLIT_NAMES:
                 raise UserError(f"{path}: '{split}' is no split. Use one of: {', '.join(_SPLIT_NAMES)}.")
+            if remedy := next((text for ends, text in _UNREADABLE.items() if path.name.lower().endswith(ends)), None):
+                raise UserError(f"{path} cannot be read as it is. {remedy}")
             kind = corpus.format or _format_of(path, name)
             if kind == "aligned":
                 path = partner(path, ".source")

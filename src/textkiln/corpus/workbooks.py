@@ -30,7 +30,7 @@ def read_workbook(file: RawFile, columns: dict[str, str], sheet: str | None) -> 
     except UserError:
         raise
     except Exception as error:  # of zip, XML and openpyxl
-        raise UserError(f"{file.path} cannot be read as an Excel workbook: {error}") from None
+        raise UserError(f"{file.path} cannot be read as an Excel workbook; is it cut short? ({error})") from None
 
 
 def _read_sheet(path: str, sheets: dict[str, Any], columns: dict[str, str], wanted: str | None) -> Iterator[RawRow]:

@@ -9,6 +9,7 @@ from textkiln import store
 from textkiln.cluster.jobs import Job
 from textkiln.config.data import Corpus, PretrainedTokenizer, Split, TrainedTokenizer
 from textkiln.config.foreign import Binarised, checkpoint_file
+from textkiln.config.languages import language_code
 from textkiln.config.project import Project
 from textkiln.config.run import Run
 from textkiln.corpus import binarised
@@ -149,6 +150,11 @@ class DataPlanner:
                 }
                 for record in (record for record in unread if not records[record].reader):
                     _check_first_rows(records[record], corpus)
+                if corpus.language and len(language_code(corpus.language)) != 2:
+                    self.ledger.tell(
+                        f"Note: the language of {name}, '{corpus.language}', is no two-letter code such as de, "
+                        "so its sentences may be split as in English."
+                    )
                 self._buckets[manifest] = buckets(unread, corpus.shard_size)
             reading = []
             for index, bucket in enumerate(self._buckets[manifest]):

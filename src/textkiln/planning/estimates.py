@@ -44,6 +44,7 @@ class Estimate(NamedTuple):
     parameters: int
     vocabulary: int
     steps: int
+    last_step: int
     tokens_per_update: float
     passes: dict[str, float]
     is_counted: bool
@@ -146,6 +147,7 @@ class Estimator:
             parameters=parameters,
             vocabulary=model.get_input_embeddings().num_embeddings,
             steps=steps - first,
+            last_step=steps,
             tokens_per_update=run.batch_size * each[0],
             passes={c: (steps - first) * run.batch_size * shares[c] / own.examples for c, own in data.items()},
             is_counted=resolved is not None,

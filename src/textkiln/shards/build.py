@@ -13,6 +13,7 @@ from textkiln.corpus.parts import Part
 from textkiln.errors import UserError
 from textkiln.files import atomic_file, atomic_folder, digest, read_record, write_record
 from textkiln.shards.indexed import Indexed, IndexedWriter
+from textkiln.shards.labels import check_labels, count_labels
 from textkiln.shards.layouts import divide, lengths_of
 from textkiln.tokenization.sample import sample_to_measure
 from textkiln.tokenization.vocabulary import Vocabulary, describe
@@ -77,7 +78,11 @@ def index_examples(
     if not splits["train"]:
         raise UserError(f"corpora.{name}: the tokenizer leaves no token of the training text.")
     if "label" in roles:
-        _check_labels(name, splits)
+        check_labels(name, splits)
+        notes.update(count_labels(name, splits["train"]))
+    trained = {shard["source"] for shard in splits["train"]}
+    for alone in (shard for split in SPLITS[1:] for shard in splits[split] if shard["source"] not in trained):
+        notes[f"held-out examples of {alone['source']}, which has none to train on"] += alone["examples"]
     measures = vocabulary.measure(sample_to_measure(corpus))
     write_dataset(name, Path(dataset), role, layout["kind"], table_name, splits, notes, measures)
 
@@ -99,20 +104,3 @@ def write_dataset(
     remarks = "".join(f"; {note}: {count:,}" for note, count in notes.items())
     measured = f" The tokenizer gives {describe(measures)}." if measures else ""
     log.info("Examples in %s: %s%s.%s", name, examples, remarks, measured)
-
-
-def _check_labels(name: str, splits: dict[str, list[dict[str, Any]]]) -> None:
-    labels = {split: {label for shard in shards for label in shard["classes"]} for split, shards in splits.items()}
-    if len(labels["train"]) < 2:
-        raise UserError(
-            f"corpora.{name}: every training row has the label {min(labels['train'])!r}. Is it the right column?"
-        )
-    for split, found in labels.items():
-        if unseen := sorted(found - labels["train"]):
-            raise UserError(f"corpora.{name}: the {split} split has labels that no training row has: {unseen[:5]}.")
-    spellings: dict[str, str] = {}
-    for label in sorted(labels["train"]):
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
-            raise UserError(
-                f"corpora.{name}: the labels {other!r} and {label!r} differ only in case. Spell them alike."
-            )
