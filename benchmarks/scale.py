@@ -1,4 +1,4 @@
-"""Time and peak memory of each data stage, on one file of each size in MB; and a dry run over 1,000 files.
+"""Time and peak memory of each data stage, on one file of each size in MB; or a dry run over 1,000 files.
 
 The text is simulated: the reference novels' sentences, drawn at random into documents. One word in fifty gets a new
 ending, so that the vocabulary keeps growing as real text's does. One document in a hundred comes twice.
@@ -74,14 +74,21 @@ def print_stages(label: str, config: dict[str, Any]) -> None:
 
 
 def dry_run_seconds() -> float:
-    Path("many").mkdir()
-    for index in range(1000):
-        Path(f"many/{index}.jsonl").write_text(f'{{"text": "Text number {index}."}}\n' * 50)
-    Path("config.yaml").write_text(json.dumps(config_of("many/*.jsonl", "bpe", shard_size="1K")))
     command = [sys.executable, "-m", "snakemake", "-n", "-s", ROOT / "Snakefile", "--configfile", "config.yaml"]
     began = time.perf_counter()
     subprocess.run([*command, "--profile", ROOT / "profiles/slurm"], check=True, capture_output=True)
     return time.perf_counter() - began
+
+
+def print_dry_runs(data: Path) -> None:
+    Path("many").mkdir()
+    texts = documents(data, 1000)
+    for index in range(1000):
+        Path(f"many/{index}.jsonl").write_text("".join(json.dumps({"text": next(texts)}) + "\n" for _ in range(20)))
+    Path("config.yaml").write_text(json.dumps(config := config_of("many/*.jsonl", "bpe", shard_size="256K")))
+    before = dry_run_seconds()
+    build_shards(config, run_job)
+    print(f"A dry run over 1,000 files: {before:.1f} s before they are read, {dry_run_seconds():.1f} s with shards")
 
 
 def main() -> None:
@@ -90,17 +97,19 @@ def main() -> None:
     parser.add_argument("--format", choices=("jsonl", "csv", "parquet"), default="jsonl")
     parser.add_argument("--kind", default="byte-bpe", help="of the tokenizer")
     parser.add_argument("--deduplicate", default="exact")
+    parser.add_argument("--dry-run", action="store_true", help="time that instead")
     parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data")
     options = parser.parse_args()
     data = options.data.resolve()
-    for size in options.sizes:
+    for size in () if options.dry_run else options.sizes:
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             # In a process of its own, as a job's peak memory starts from its parent's.
             with ProcessPoolExecutor(1) as writer:
                 writer.submit(write_text, path := Path(f"text.{options.format}"), data, size).result()
             print_stages(f"{size} MB", config_of(path.name, options.kind, deduplicate=options.deduplicate))
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        print(f"A dry run over 1,000 files: {dry_run_seconds():.1f} s")
+    if options.dry_run:
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            print_dry_runs(data)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 The shards are sparse files of zeros with real indexes and tables: 250 links to one, with 15 billion tokens in all.
 """
 
+import gc
 import multiprocessing
 import os
 import re
@@ -63,11 +64,14 @@ def full_size_run() -> ResolvedRun:
 
 def first_batch(run: ResolvedRun, step: int) -> str:
     began = time.perf_counter()
+    gc.disable()  # as a rank does while it imports
     from textkiln.objectives import masked_lm
     from textkiln.stream.order import Order
     from textkiln.training.loader import Updates
     from textkiln.training.memory import Room
 
+    gc.freeze()
+    gc.enable()
     imported = time.perf_counter()
     room = Room(Shape(64 * 512, 512, 16))
     update = Updates(masked_lm.OBJECTIVE(run), Order.of(run), room, rank=17, ranks=64)[step]

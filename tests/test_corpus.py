@@ -122,6 +122,9 @@ def test_skipping_bad_rows_reads_again_only_the_files_that_have_any(lab):
     lab.make("corpus")
     ordered = [entry.orders["files"] for job, entry in lab.last_plan.ledger.entries.items() if job.rule == "read_files"]
     assert [file.path for files in ordered for file in files.values()] == ["data/c.jsonl"]
+    Path("data/d.jsonl").write_text('{"text": "Cut at once')
+    lab.make("corpus")
+    assert json.loads(Path("results/corpora/prose.json").read_text())["dropped"] == {"bad row": 2}
     lab.config["corpora"]["prose"]["on_error"] = "stop"
     with pytest.raises(UserError, match="on_error: skip"):
         lab.make("corpus")

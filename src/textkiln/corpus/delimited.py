@@ -16,7 +16,7 @@ from textkiln.errors import UserError
 log = logging.getLogger(__name__)
 
 _COMMA_OF_PROSE = re.compile(r",(?= +[^\s,])")
-# One that cannot mark thousands. It settles what 1,125 means, and so do semicolons between fields.
+# One that cannot mark thousands.
 _DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d\d?|\d{4,})")
 # A non-character, which no text holds.
 _STAND_IN = "\ufdd0"
@@ -63,34 +63,46 @@ def read_csv(file: RawFile, lines: Iterator[str], corpus: Corpus) -> Iterator[Ra
     separators = corpus.separator or ("\t,;|" if file.format == "tsv" else ",;\t|")
     (index, separator), names = find_header(file.path, _readings(top, separators), columns)
     header = Header(f"{file.path}, line {index + 1}", names, columns)
-    body: Iterable[str] = itertools.chain(top[index + 1 :], lines)
+    rows = _rows(file, itertools.chain(top[index + 1 :], lines), index + 2, header, separator, corpus)
+    return _with_decimal_points(rows, is_settled=separator == ";") if "weight" in columns else rows
+
+
+def _with_decimal_points(rows: Iterator[RawRow], is_settled: bool) -> Iterator[RawRow]:
+    """A weight like 1,125 stays as it is, and so is refused, until the file has shown that its commas are decimal."""
+    for row in rows:
+        weight = row.values.get("weight") or ""
+        is_settled |= bool(_DECIMAL_COMMA.fullmatch(weight))
+        if is_settled and "," in weight and "." not in weight:
+            row.values["weight"] = weight.replace(",", ".")
+        yield row
+
+
+def _rows(
+    file: RawFile, lines: Iterable[str], first: int, header: Header, separator: str, corpus: Corpus
+) -> Iterator[RawRow]:
     # One column shows no separator. Where Excel's is the semicolon, it leaves commas without quotes.
-    is_guessed = header.width == 1 and not corpus.separator
+    is_guessed, has_short_rows = header.width == 1 and not corpus.separator, False
     if is_guessed:
-        body = (_COMMA_OF_PROSE.sub(_STAND_IN, line) for line in body)
-    has_short_rows, has_decimal_commas = False, separator == ";"
-    for number, cells, is_ended in _records(file, body, index + 2, separator, corpus.quoting):
+        lines = (_COMMA_OF_PROSE.sub(_STAND_IN, line) for line in lines)
+    for number, cells, is_ended in _records(file, lines, first, separator, corpus.quoting):
         if corpus.quoting is None and separator == "\t" and _looks_like_several_rows(cells):
             raise UserError(
                 f"{file.path}, line {number}: is this one quoted field over several lines, or several rows? "
                 f"{_AS_TEXT} If not, give it `quoting: true`."
             )
-        if header.needed <= len(cells) < header.named and not has_short_rows and "".join(cells).strip():
-            if not is_ended:
-                yield RawRow(number, {}, f"{header.mismatch(cells)}. Is it cut short? If not, end it with a line break")
-                continue
+        row = header.row(number, [cell.replace(_STAND_IN, ",") for cell in cells] if is_guessed else cells)
+        is_first_short = header.needed <= len(cells) < header.named and not has_short_rows and "".join(cells).strip()
+        if is_guessed and row.problem:
+            row = row._replace(problem=f"{row.problem}. If {separator!r} is text here, name another `separator`")
+        elif is_first_short and not is_ended:
+            row = RawRow(number, {}, f"{header.mismatch(cells)}. Is it cut short? If not, end it with a line break")
+        elif is_first_short:
             has_short_rows = True
             log.warning(
                 "Warning: %s, line %d: %s. Such rows are kept, as some programs leave out empty fields at the end. "
                 "If it is half of a row, put the text that has the line break in quotes.",
                 *(file.path, number, header.mismatch(cells)),
             )
-        row = header.row(number, [cell.replace(_STAND_IN, ",") for cell in cells] if is_guessed else cells)
-        if is_guessed and row.problem:
-            row = row._replace(problem=f"{row.problem}. If {separator!r} is text here, name another `separator`")
-        if weight := row.values.get("weight"):
-            has_decimal_commas |= bool(_DECIMAL_COMMA.fullmatch(weight))
-            row.values["weight"] = weight.replace(",", ".") if has_decimal_commas and "." not in weight else weight
         yield row
 
 

@@ -82,7 +82,8 @@ def _record_of(file: RawFile, corpus: Corpus) -> Path:
 def _check_first_rows(file: RawFile, corpus: Corpus) -> None:
     """A wrong column or format shows at once, so it need not wait for a job."""
     rows = list(itertools.islice(read_rows(file, corpus), _ROWS_TO_PEEK_AT))
-    if rows and all(row.problem for row in rows):
+    could_be_a_cut = corpus.on_error == "skip" and len(rows) == 1
+    if rows and all(row.problem for row in rows) and not could_be_a_cut:
         raise UserError(f"{file.path}, line {rows[0].line}: {rows[0].problem}.")
 
 
