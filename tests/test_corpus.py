@@ -126,7 +126,7 @@ def test_skipping_bad_rows_reads_again_only_the_files_that_have_any(lab):
     lab.make("corpus")
     assert json.loads(Path("results/corpora/prose.json").read_text())["dropped"] == {"bad row": 2}
     lab.config["corpora"]["prose"]["on_error"] = "stop"
-    with pytest.raises(UserError, match="on_error: skip"):
+    with pytest.raises(UserError, match="not a complete JSON object"):
         lab.make("corpus")
 
 
