@@ -57,10 +57,10 @@ def write_text(path: Path, data: Path, megabytes: int) -> None:
             file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
 
 
-def config_of(files: str, kind: str, **corpus: str) -> dict[str, Any]:
+def config_of(files: str, tokenizer: dict[str, str], **corpus: str) -> dict[str, Any]:
     return {
         "corpora": {"text": {"files": files, **corpus}},
-        "tokenizers": {"pieces": {"corpora": "text", "vocab_size": 32000, "kind": kind}},
+        "tokenizers": {"pieces": {"corpora": "text", "vocab_size": 32000, **tokenizer}},
         "runs": {"bart": {"recipe": "bart-denoising", "data": "text", "tokenizer": "pieces"}},
     }
 
@@ -85,7 +85,7 @@ def print_dry_runs(data: Path) -> None:
     texts = documents(data, 1000)
     for index in range(1000):
         Path(f"many/{index}.jsonl").write_text("".join(json.dumps({"text": next(texts)}) + "\n" for _ in range(20)))
-    Path("config.yaml").write_text(json.dumps(config := config_of("many/*.jsonl", "bpe", shard_size="256K")))
+    Path("config.yaml").write_text(json.dumps(config := config_of("many/*.jsonl", {"kind": "bpe"}, shard_size="256K")))
     before = dry_run_seconds()
     build_shards(config, run_job)
     print(f"A dry run over 1,000 files: {before:.1f} s before they are read, {dry_run_seconds():.1f} s with shards")
@@ -96,6 +96,7 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", type=int, default=[100, 1000])
     parser.add_argument("--format", choices=("jsonl", "csv", "parquet"), default="jsonl")
     parser.add_argument("--kind", default="byte-bpe", help="of the tokenizer")
+    parser.add_argument("--sample-size", default="100M")
     parser.add_argument("--deduplicate", default="exact")
     parser.add_argument("--dry-run", action="store_true", help="time that instead")
     parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data")
@@ -106,7 +107,8 @@ def main() -> None:
             # In a process of its own, as a job's peak memory starts from its parent's.
             with ProcessPoolExecutor(1) as writer:
                 writer.submit(write_text, path := Path(f"text.{options.format}"), data, size).result()
-            print_stages(f"{size} MB", config_of(path.name, options.kind, deduplicate=options.deduplicate))
+            tokenizer = {"kind": options.kind, "sample_size": options.sample_size}
+            print_stages(f"{size} MB", config_of(path.name, tokenizer, deduplicate=options.deduplicate))
     if options.dry_run:
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             print_dry_runs(data)
