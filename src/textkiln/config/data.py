@@ -161,7 +161,7 @@ class TrainedTokenizer(Settings):
     character_coverage: float = Field(1.0, ge=0.98, le=1)
     """For unigram and bpe: the share of the text's characters that get a token. Lower it for scripts with very many."""
     sample_size: Bytes = 100 * 1024**2
-    """Of the text that it is trained on. Memory grows with it: about 26 times as much for unigram, and else up to 10."""
+    """Of the text that it is trained on. Memory is about 26 times as much for unigram, and else up to 10."""
     sample_temperature: Share = 0.5
     """Each source's part of the sample goes by its size to this power."""
     seed: Whole = 0
