@@ -31,8 +31,8 @@ class Cadence:
 
     def wishes(self, saved_at: float, seconds_for_step_and_save: float) -> list[bool]:
         """Whether this rank's clock or signals ask to stop, and to save. Ranks may differ, and must agree first."""
-        launch, minutes = self._pulse.launch, self._saving["every_minutes"]
-        out_of_time = bool(launch and launch.stop_at and time.time() + seconds_for_step_and_save > launch.stop_at)
+        stop_at, minutes = self._pulse.launch.stop_at if self._pulse.launch else None, self._saving["every_minutes"]
+        out_of_time = stop_at is not None and time.time() + seconds_for_step_and_save > stop_at
         return [self._pulse.stop_requested or out_of_time, bool(minutes) and time.monotonic() - saved_at > 60 * minutes]
 
     def logs(self, step: int) -> bool:
