@@ -84,7 +84,7 @@ def disturb(job: Job, folder: RunFolder, generator: random.Random) -> list[str]:
 
 
 def outcome(folder: RunFolder) -> tuple[list[str], list[dict]]:
-    clocks = ("time", "tokens_per_second", "data_wait_share")
+    clocks = ("time", "tokens_per_second", "tflops", "data_wait_share")
     lines = folder.metric_lines()
     files = sorted(folder.checkpoint(folder.newest_step()).glob("*.safetensors"))
     return list(map(file_sha256, files)), [{k: v for k, v in line.items() if k not in clocks} for line in lines]
