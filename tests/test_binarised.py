@@ -137,7 +137,7 @@ def test_a_file_larger_than_one_pass_is_checked_and_divided_whole(tmp_path, monk
     documents = random_documents()
     write_pair(prefix := str(tmp_path / "theirs"), documents, kind)
     at_once = inspection.inspect(Foreign(prefix, kind))
-    monkeypatch.setattr(inspection, "_AT_ONCE", 7)
+    monkeypatch.setattr(Foreign, "AT_ONCE", 7)
     monkeypatch.setattr(in_place, "_ITEMS_AT_ONCE", 4)
     assert inspection.inspect(Foreign(prefix, kind)) == at_once and at_once["documents"] == len(documents)
     for number, layout in enumerate(LAYOUT_CASES):

@@ -38,8 +38,7 @@ def compile_layers(model: Any, one_length: bool) -> None:
     # Layers of one class share the limit. Sizes that happen to be equal at first must not be taken to stay so.
     torch._dynamo.config.recompile_limit, torch._dynamo.config.specialize_float = 64, True
     shapes.use_duck_shape = False
-    # This fusion compiles again whenever a pass crosses a size, and can give a broadcast gate a wrong gradient
-    # (PyTorch's issue 193061).
+    # This fusion compiles again whenever a pass crosses a size, and can give a broadcast gate a wrong gradient.
     inductor.triton.mix_order_reduction = False
     for layer in layers_of(model):
         layer.compile(dynamic=None if one_length else True)

@@ -15,7 +15,6 @@ FAIRSEQ_HEADER, MEGATRON_HEADER = struct.Struct("<9sQBQ"), struct.Struct("<9sQBQ
 TOKEN_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 # Both tools store ids in 16 bits while the vocabulary is smaller than this.
 WIDE_VOCABULARY = 65500
-_AT_ONCE = 2**20
 _MOST_ITEMS = 2**31 - 1  # the tables of examples number them with 32 bits
 
 
@@ -30,6 +29,9 @@ class Foreign:
     fairseq ends each item with </s>, and an item of only that ends a document. Positions and lengths here leave those
     tokens out, so that examples are the same as from our own shards.
     """
+
+    AT_ONCE = 2**20
+    """Items or tokens, for what goes through a whole file."""
 
     def __init__(self, prefix: str, kind: str) -> None:
         """Only checks what takes the same time at any size."""
@@ -68,12 +70,12 @@ class Foreign:
 
     def check_index(self) -> None:
         """Reads all of it, which opening does not."""
-        position = 0
-        for first in range(0, len(self), _AT_ONCE):
-            lengths = self.stored_lengths[first : first + _AT_ONCE].astype(np.int64)
+        position, at_once = 0, self.AT_ONCE
+        for first in range(0, len(self), at_once):
+            lengths = self.stored_lengths[first : first + at_once].astype(np.int64)
             ends = position + np.cumsum(lengths) * self.item_size
             wrong = (lengths < self.end_marks) | (
-                self.offsets[first : first + _AT_ONCE] != ends - lengths * self.item_size
+                self.offsets[first : first + at_once] != ends - lengths * self.item_size
             )
             if wrong.any():
                 raise UserError(
@@ -82,7 +84,7 @@ class Foreign:
             position = int(ends[-1])
         if not self.end_marks:
             edges = self.documents
-            in_order = all((np.diff(edges[at : at + _AT_ONCE + 1]) >= 0).all() for at in range(0, len(edges), _AT_ONCE))
+            in_order = all((np.diff(edges[at : at + at_once + 1]) >= 0).all() for at in range(0, len(edges), at_once))
             if not len(edges) or edges[0] or edges[-1] != len(self) or not in_order:
                 raise UserError(
                     f"{self.prefix}.idx is damaged: its documents do not run from its first item to its last."

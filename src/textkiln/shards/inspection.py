@@ -18,8 +18,6 @@ from textkiln.tokenization.foreign import read_dictionary
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 2**20
-
 
 def inspect_files(kind: str, prefixes: dict[str, str]) -> None:
     """`prefixes` maps the path of each record to its files. Those that an earlier attempt finished are skipped."""
@@ -32,12 +30,12 @@ def inspect_files(kind: str, prefixes: dict[str, str]) -> None:
 def inspect(file: Foreign) -> dict[str, Any]:
     file.check_index()
     checksum, largest, documents = hashlib.sha256(), 0, max(0, len(file.documents) - 1)
-    for first in range(0, len(file), _AT_ONCE):
-        end = min(first + _AT_ONCE, len(file))
+    for first in range(0, len(file), file.AT_ONCE):
+        end = min(first + file.AT_ONCE, len(file))
         ends = file.offsets[first:end] // file.item_size + file.stored_lengths[first:end]
-        for start in range(int(file.offsets[first]) // file.item_size, int(ends[-1]), _AT_ONCE):
+        for start in range(int(file.offsets[first]) // file.item_size, int(ends[-1]), file.AT_ONCE):
             # Read, not mapped: Slurm may count mapped pages as memory.
-            count, offset = min(_AT_ONCE, int(ends[-1]) - start), start * file.item_size
+            count, offset = min(file.AT_ONCE, int(ends[-1]) - start), start * file.item_size
             tokens = np.fromfile(f"{file.prefix}.bin", file.stored.dtype, count, offset=offset)
             checksum.update(tokens.data)
             largest = max(largest, int(tokens.max()))
